@@ -3,39 +3,45 @@ BIN := .venv/bin
 CONDA_TOOLS := kustomize docker-compose kubernetes-server kubernetes-client etcd
 
 FLOORS = $(shell grep -oE '(click|msgspec|numpy|opentelemetry|prometheus)[a-z-]*>=[0-9.]+' pyproject.toml | tr '>' =)
-CORE_TESTS := $(addprefix --ignore=tests/,deploy grafana integrations test_docs.py test_packaging.py test_surface.py)
+# The tests that need only Python. Most wait on other processes, so more workers than cores pay.
+FULL_ONLY := deploy grafana integrations outputs/test_status_page.py test_packaging.py test_soak.py
+QUICK := -n 6 --dist worksteal -m "not full" $(addprefix --ignore=tests/,$(FULL_ONLY))
 
-.PHONY: demo test test-core lint bench soak generate tools
+.PHONY: demo test test-all test-core lint bench soak generate tools
 
 demo: .venv/.demo  ## Run the demo, for example with ARGS="--ranks 4"
 	$(BIN)/trainstat demo $(ARGS)
 
-test: .venv/.dev tools  ## Run every test
-	$(BIN)/pytest $(ARGS)
+test: .venv/.test  ## Run the tests that need only Python
+	$(BIN)/pytest $(QUICK) $(ARGS)
+
+test-all: .venv/.dev tools  ## Run every test
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# `make test` on another interpreter, for example PYTHON=python3.13. With LOWEST=1, each
+# dependency is at the lowest version that pyproject.toml allows.
+test-core:
+	$(PYTHON) -m venv --clear .venv-core
+	.venv-core/bin/pip install -q "pip>=25.1"
+	.venv-core/bin/pip install -q -e . --group test $(if $(LOWEST),$(FLOORS))
+	.venv-core/bin/pytest $(QUICK) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 bench: .venv/.dev tools
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/.dev tools  ## Five minutes of faults against eight ranks
-	SOAK_SECONDS=$${SOAK_SECONDS:-300} $(BIN)/pytest -s tests/test_soak.py
+	SOAK_SECONDS=$${SOAK_SECONDS:-300} $(BIN)/pytest -s --timeout=0 tests/test_soak.py
 
 generate: .venv/.dev  ## Rewrite the metrics page, the dashboards and the PrometheusRule
 	$(BIN)/python -m scripts.metrics_page
 	$(BIN)/python grafana/generate.py
 	$(BIN)/python deploy/kubernetes/generate.py
-
-# The core's tests on another interpreter, for example PYTHON=python3.13. With LOWEST=1, each
-# dependency is at the lowest version that pyproject.toml allows.
-test-core: tools
-	$(PYTHON) -m venv --clear .venv-core
-	.venv-core/bin/pip install -q "pip>=25.1"
-	.venv-core/bin/pip install -q -e ".[demo,grpc]" --group test $(if $(LOWEST),$(FLOORS))
-	.venv-core/bin/pytest $(CORE_TESTS) $(ARGS)
 
 # Tests that need a program which cannot be had here skip, and say which.
 tools:
@@ -48,6 +54,10 @@ $(BIN)/python:
 
 .venv/.demo: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[demo]"
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e . --group test
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python

@@ -13,9 +13,11 @@ from unittest.mock import patch
 from benchmarks.harness import Row, resident_mib, show, typical_rank
 from tests.support import ROOT, servers, wait_for
 from tests.support.scrape import collect
-from trainstat import MemoryPoolStats, Registry, catalog, clock
+from trainstat import MemoryPoolStats, Registry, catalog
 from trainstat.outputs.prometheus import render
-from trainstat.reporter import Reporter
+from trainstat.outputs.reporter import Reporter
+from trainstat.registry import store_of
+from trainstat.runtime import clock
 
 RANKS, TARGETS, PACES = 1024, 8, 8
 STEP, SCRAPES = 15, 120  # half an hour of history
@@ -27,14 +29,16 @@ def history(pace: int, start: float) -> list[bytes]:
     now, scrapes = start, []
     with patch.multiple(clock, monotonic=lambda: now, wall=lambda: now):
         registry = typical_rank(Registry())
-        reporter = Reporter(registry, "bench", "RANK")
-        shown = registry._read()["default"]
+        reporter = Reporter(store_of(registry), "bench", "RANK")
+        shown = store_of(registry).read()["default"]
         others = [m for m in catalog.METRICS.values() if m.labels == ("name",) and m not in shown]
         for tick in range(1, SCRAPES + 1):
             for _ in registry.track(range(10), samples=32 + pace):
                 now += STEP / 10
             registry.record(MemoryPoolStats(pool_hits=tick * 9000, pool_misses=tick * 10 * pace))
-            registry._update("default", {m: [0.01 * pace] if m.buckets else pace for m in others})
+            store_of(registry).update(
+                "default", {m: [0.01 * pace] if m.buckets else pace for m in others}
+            )
             lines = render(reporter.series(), "")[0].splitlines()
             stamp = b" %d\n" % (now * 1000)
             scrapes.append(b"".join(line + stamp for line in lines if not line.startswith(b"#")))

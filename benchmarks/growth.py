@@ -14,7 +14,8 @@ from tests.support import free_port
 from tests.support.examples import ALL
 from trainstat import ProfilingStats, Registry
 from trainstat.outputs.prometheus import render
-from trainstat.reporter import Reporter
+from trainstat.outputs.reporter import Reporter
+from trainstat.registry import store_of
 
 ABOUT_TEN = 12
 
@@ -33,7 +34,7 @@ def names(count: int) -> None:
     for name in range(count):
         for stats in ALL:
             registry.record(stats, str(name))
-    render(Reporter(registry, "bench", "0").series(), "")
+    render(Reporter(store_of(registry), "bench", "0").series(), "")
 
 
 def epochs(times: list[float]) -> None:

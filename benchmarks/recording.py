@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from benchmarks.harness import Row, faster, interleaved, show
 from trainstat import GcStats, Registry, catalog
+from trainstat.registry import store_of
 
 LABELS = {"run": "bench", "rank": "0", "name": "default"}
 CYCLES, ROUNDS = 20_000, 31
@@ -23,7 +24,7 @@ def record_cycles(registry: Registry, count: int) -> None:
                 total_tensors=88, reachable=22, collected=65, freed_bytes=freed, pinned_tensors=6
             )
         )
-    assert registry._read()["default"][catalog.GC_CYCLES] % count == 0
+    assert store_of(registry).read()["default"][catalog.GC_CYCLES] % count == 0
 
 
 def with_prometheus_client():
@@ -69,7 +70,7 @@ def rows(_: Path) -> Iterator[Row]:
     def loop(source):
         for _ in source:
             pass
-        registry._read()
+        store_of(registry).read()
 
     works = lambda: loop(registry.track(batches)), lambda: loop(batches)
     tracked, bare = (seconds / CYCLES for seconds in interleaved(*works, rounds=ROUNDS))

@@ -24,7 +24,8 @@ from benchmarks.harness import (
 from tests.support import free_port, get, wait_for
 from tests.support.jobs import on_demand_server
 from tests.support.scrape import scrape
-from trainstat.reporter import Reporter
+from trainstat.outputs.reporter import Reporter
+from trainstat.registry import store_of
 
 RANKS, PASSERS_BY = 64, 1000
 LINGER = 20  # long enough to measure while they linger
@@ -41,7 +42,7 @@ def their_node(port: int, folder: str) -> None:
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
     for rank in range(RANKS):
         values.ValueClass = values.MultiProcessValue(lambda rank=rank: rank)
-        reporter = Reporter(typical_rank(trainstat.Registry()), "bench", str(rank))
+        reporter = Reporter(store_of(typical_rank(trainstat.Registry())), "bench", str(rank))
         for metric, labels, value in reporter.series():
             common = {"labelnames": labels, "registry": None}
             if metric.kind == "counter":
@@ -62,7 +63,7 @@ def their_node(port: int, folder: str) -> None:
 
 
 def come_and_go(port: int) -> None:
-    import trainstat.node.keeper  # once, instead of in every child
+    import trainstat.node.starter  # once, instead of in every child
 
     for index in range(PASSERS_BY):
         if child := os.fork():

@@ -1,17 +1,25 @@
 import os
 import shutil
+import signal
+import subprocess
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 
 import trainstat.exporter
-import trainstat.loop
-import trainstat.registry
+import trainstat.store.store
+import trainstat.tracking.stopwatch
 from tests.support import free_port
 from tests.support.jobs import Jobs
-from trainstat import clock as real_clock
+from trainstat.runtime import clock as real_clock
 
 _OUTSIDE = ("TRAINSTAT_", "OTEL_", "SLURM_", "OMPI_", "TORCHELASTIC_", "RANK", "WORLD_SIZE")
+
+# A shell starts a background command with these ignored, and our children would inherit that.
+for _number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(_number) is signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +32,7 @@ def port(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TRAINSTAT_DIR", str(parent := tmp_path_factory.mktemp("node")))
     yield port
     trainstat.exporter.close_all([*trainstat.exporter._running.values()], "finished")
-    trainstat.registry.DEFAULT._clear()
+    trainstat.store.store.DEFAULT.clear()
     shutil.rmtree(parent, ignore_errors=True)  # with nobody lingering, an on-demand server leaves
 
 
@@ -40,9 +48,9 @@ def clock(monkeypatch):
     fake = SimpleNamespace(now=0.0)
     monkeypatch.setattr(real_clock, "monotonic", lambda: fake.now)
     monkeypatch.setattr(real_clock, "wall", lambda: 1_800_000_000 + fake.now)
-    trainstat.loop._thread.passes.clear()  # they were timed by another clock
+    trainstat.tracking.stopwatch._thread.epochs.clear()  # they were timed by another clock
     yield fake
-    trainstat.loop._thread.passes.clear()
+    trainstat.tracking.stopwatch._thread.epochs.clear()
 
 
 def _fail_skip_in_ci(report):
@@ -60,3 +68,20 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_skip_in_ci((yield))
+
+
+@pytest.fixture
+def spawn(monkeypatch):
+    """Start a process in a session of its own, which ends with the test."""
+    monkeypatch.setenv("TRAINSTAT_LINGER", "20")
+    started = []
+
+    def start(command, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        started.append(subprocess.Popen(command, start_new_session=True, **pipes | options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process, suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)

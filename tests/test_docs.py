@@ -8,7 +8,8 @@ from scripts import metrics_page
 from tests.support import ROOT, code_blocks
 from tests.support.scrape import scrape
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 # What the examples call "your script's".
 SCRIPT = """
 import torch
@@ -33,9 +34,8 @@ def test_every_link_leads_to_a_file_and_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [
-        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()
-    ] == []
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
 
 
 def test_every_variable_is_documented():
@@ -51,6 +51,7 @@ def test_the_api_examples_run(jobs, code):
 
 
 @pytest.mark.parametrize("code", code_blocks("README.md", "python"))
+@pytest.mark.full
 def test_the_readmes_examples_report_every_sample(jobs, port, code):
     job = jobs.command("-c", SCRIPT + code)
     assert job.end() == 0, job.log.read_text()

@@ -12,8 +12,9 @@ from tests.support.examples import ALL, GC, POOL
 from tests.support.scrape import Scrape, collect
 from trainstat import GcStats, Registry, record
 from trainstat.outputs.prometheus import render
-from trainstat.registry import DEFAULT, MAX_NAMES
-from trainstat.reporter import Reporter
+from trainstat.outputs.reporter import Reporter
+from trainstat.registry import DEFAULT, store_of
+from trainstat.store.store import MAX_NAMES
 
 COUNT = st.integers(0, 50) | st.integers(0, 2**128 - 1)
 FIELDS = {int: COUNT, float: st.floats(), tuple: st.lists(st.floats(), max_size=4)}
@@ -25,9 +26,10 @@ NAME = st.sampled_from(["default", 'a"b\\n\n', "池 🏊"])
 
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)
 @given(st.lists(st.lists(st.tuples(STATS | COUNT, NAME), min_size=1, max_size=6), max_size=8))
+@pytest.mark.full
 def test_no_sequence_lowers_a_counter_or_breaks_a_scrape(rounds):
     registry = Registry()
-    reporter = Reporter(registry, "run", "0")
+    reporter = Reporter(store_of(registry), "run", "0")
     totals = {}
     for actions in rounds:
         for item, name in actions:

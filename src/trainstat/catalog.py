@@ -122,7 +122,7 @@ ERRORS = _counter("exporter_errors", "Faults that trainstat absorbed, by kind.",
 
 # Each rank reports these kinds from 0, so that `increase()` sees the first fault.
 ERROR_KINDS = {
-    "watch": "A `watch` source raised, hung or returned something other than a snapshot.",
+    "watch": "A `watch` source raised, hung or returned something other than cumulative stats.",
     "name_limit": "A value was dropped because the registry has its full number of names.",
     "publish": "The rank could not write its snapshot to the node directory.",
     "serve": "Nothing serves this rank's snapshot, usually because another program has the port.",

@@ -5,21 +5,22 @@ import sys
 import threading
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from trainstat import config, process
-from trainstat.config import Endpoint, PathLike
-from trainstat.registry import Registry, or_default
-from trainstat.reporter import Reporter
-from trainstat.snapshot import State
-from trainstat.worker import Worker
+from trainstat.model.snapshot import State
+from trainstat.outputs.reporter import Reporter
+from trainstat.registry import Registry, store_of
+from trainstat.runtime import config, process
+from trainstat.runtime.config import PathLike
+from trainstat.store.store import Store
+from trainstat.store.worker import Worker
 
 if TYPE_CHECKING:
     from trainstat.outputs.http import HttpServer
 
 CLOSE_SECONDS = 2.0  # the most that `close`, or the end of the program, waits for its outputs
 
-_running: dict[Registry, "Exporter"] = {}
+_running: dict[Store, "Exporter"] = {}
 _starting = threading.RLock()
 _exit_hook_pid: int | None = None
 
@@ -36,6 +37,42 @@ class Exporter:
         # A retry runs inside `except`. Only the id, since a traceback keeps its tensors alive.
         self._handled_at_start = id(sys.exc_info()[1])
 
+    @classmethod
+    def _open(cls, store: Store, arguments: dict[str, Any]) -> "Exporter":
+        """Check the settings, and start the outputs that they ask for."""
+        # Imported here to keep `import trainstat` quick. OpenTelemetry loads only if used.
+        from trainstat.outputs import http, otlp_config
+        from trainstat.outputs.routes import routes
+
+        settings = {**arguments}
+        names = config.run_and_rank(settings.pop("run"), settings.pop("rank"))
+        mode = config.serve_mode(settings.pop("serve"))
+        target = otlp_config.target(settings.pop("otlp_endpoint"))
+        endpoint = config.endpoint(**settings)
+        http.tls_context(endpoint)  # a bad certificate raises now, not in the server
+
+        self = cls(reporter := Reporter(store, *names))
+        self._arguments = arguments
+        if target:
+            from trainstat.outputs.otlp import Pusher
+
+            self._workers.append(Pusher(reporter, target))
+        if mode == "off":
+            if not target:
+                store.faults.warn("serving is off and no OTLP endpoint is set: nothing is exported")
+        elif endpoint.port and os.name == "posix":
+            from trainstat.node.publisher import Publisher
+            from trainstat.node.starter import ServerStarter
+
+            self._workers.append(Publisher(reporter, endpoint))
+            self._workers.append(ServerStarter(endpoint, store.faults, mode == "thread"))
+            self._port = endpoint.port
+        elif server := http.serve_alone(endpoint, routes(reporter.series), store.faults):
+            self._server, self._port = server, server.port
+        for worker in self._workers:
+            worker.start()
+        return self
+
     @property
     def port(self) -> int | None:
         """The port of `/metrics`, or None if this exporter has none."""
@@ -48,7 +85,7 @@ class Exporter:
         deadline = monotonic() + timeout
         if (reporter := self._reporter) is None:
             return True
-        reporter.registry._watchers.poll(patience=min(timeout / 2, 1.0))
+        reporter.store.watchers.poll(patience=min(timeout / 2, 1.0))
         tickets = [worker.request() for worker in self._workers]
         return all(ticket.wait(deadline) for ticket in tickets)
 
@@ -75,10 +112,10 @@ def close_all(exporters: Iterable[Exporter], state: State) -> None:
         reporter, exporter._reporter = exporter._reporter, None
         if reporter is None:
             continue
-        del _running[reporter.registry]
-        reporter.registry._watchers.poll(patience=CLOSE_SECONDS / 4)
+        del _running[reporter.store]
+        reporter.store.watchers.poll(patience=CLOSE_SECONDS / 4)
         reporter.end(state)
-        reporter.registry._clear()
+        reporter.store.clear()
         tickets += [worker.request(last=True) for worker in exporter._workers]
         if exporter._server:
             exporter._server.close()
@@ -107,64 +144,33 @@ def start(
     variable or its default. A bad setting raises ValueError here; no later fault raises at all.
     Until it is closed, calling this again returns the same exporter.
     """
-    arguments = {name: value for name, value in locals().items() if value is not None}
-    registry = or_default(registry)
+    arguments = {
+        "run": run,
+        "rank": rank,
+        "port": port,
+        "host": host,
+        "otlp_endpoint": otlp_endpoint,
+        "serve": serve,
+        "directory": directory,
+        "linger": linger,
+        "token_file": token_file,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+    }
+    store = store_of(registry)
     if config.disabled():
         return Exporter()
     with _starting:
-        if exporter := _running.get(registry):
-            if changed := [n for n, v in arguments.items() if exporter._arguments.get(n) != v]:
-                registry._faults.warn(
-                    f"already started, so start() ignored {', '.join(changed)}; "
-                    "close() the exporter first to change settings"
-                )
-            return exporter
-
-        reporter = Reporter(registry, *config.run_and_rank(run, rank))
-        mode = config.serve_mode(serve)
-        endpoint = config.endpoint(
-            host=host,
-            port=port,
-            directory=directory,
-            linger=linger,
-            token_file=token_file,
-            tls_cert=tls_cert,
-            tls_key=tls_key,
-        )
-        exporter = _open(reporter, mode, endpoint, otlp_endpoint)
-        exporter._arguments = {**arguments, "registry": registry}
-        _running[registry] = exporter
-        _close_at_exit()
-        return exporter
-
-
-def _open(reporter: Reporter, mode: str, endpoint: Endpoint, otlp_url: str | None) -> Exporter:
-    # Imported here so that `import trainstat` stays quick, and OpenTelemetry loads only if used.
-    from trainstat.outputs import http, otlp_config
-
-    exporter = Exporter(reporter)
-    http.tls_context(endpoint)  # a bad certificate raises now, not in the server
-    if target := otlp_config.target(otlp_url):
-        from trainstat.outputs.otlp import Pusher
-
-        exporter._workers.append(Pusher(reporter, target))
-
-    if mode == "off":
-        if not target:
-            reporter.faults.warn("serving is off and no OTLP endpoint is set: nothing is exported")
-    elif endpoint.port and os.name == "posix":
-        from trainstat.node.keeper import Keeper
-        from trainstat.node.publisher import Publisher
-
-        publisher = Publisher(reporter, endpoint)
-        exporter._workers += [publisher, Keeper(endpoint, reporter.faults, mode == "thread")]
-        exporter._port = endpoint.port
-    elif server := http.serve_alone(reporter, endpoint):
-        exporter._server, exporter._port = server, server.port
-
-    for worker in exporter._workers:
-        worker.start()
-    return exporter
+        if store not in _running:
+            _running[store] = Exporter._open(store, arguments)
+            _close_at_exit()
+        first = _running[store]._arguments
+        if changed := [n for n, value in arguments.items() if value not in (None, first[n])]:
+            store.faults.warn(
+                f"already started, so start() ignored {', '.join(changed)}; "
+                "close() the exporter first to change settings"
+            )
+        return _running[store]
 
 
 def _close_at_exit() -> None:

@@ -1,6 +1,6 @@
 """The five stats types, with the field and method names of the Rust libraries they come from.
 
-A *snapshot* holds totals so far, so recording it twice changes nothing. An *event* is one
+A *cumulative* type holds totals so far, so recording it twice changes nothing. An *event* is one
 occurrence, so recording it twice counts twice.
 """
 
@@ -68,7 +68,7 @@ def _fixed(value: float, decimals: int) -> str:
 
 
 class MemoryPoolStats(Struct, frozen=True, kw_only=True, gc=False):
-    """A buffer pool's totals so far: a snapshot. From scirs2-autograd."""
+    """A buffer pool's totals so far: cumulative. From scirs2-autograd."""
 
     pool_hits: int = 0
     pool_misses: int = 0
@@ -168,7 +168,7 @@ class GraphFreezingStats(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class ProfilingStats(Struct, frozen=True, kw_only=True):
-    """A run's timings so far: a snapshot, where zero means not measured. From tensorlogic-train."""
+    """A run's timings so far: cumulative; zero means not measured. From tensorlogic-train."""
 
     total_time: float = 0.0
     epoch_times: Sequence[float] = ()

@@ -18,7 +18,7 @@ def polled():
     """Scrape the default registry, having waited for its watched sources however long they take."""
 
     def scrape():
-        trainstat.registry.DEFAULT._watchers.poll(patience=60)
+        trainstat.store.store.DEFAULT.watchers.poll(patience=60)
         return collect()
 
     return scrape
@@ -45,6 +45,8 @@ def now(monkeypatch):
     class Now:
         seconds = 1000.0
 
-    monkeypatch.setattr(trainstat.clock, "monotonic", lambda: Now.seconds)
-    monkeypatch.setattr(trainstat.loop, "_thread", trainstat.loop._Thread())  # it holds real times
+    monkeypatch.setattr(trainstat.runtime.clock, "monotonic", lambda: Now.seconds)
+    monkeypatch.setattr(
+        trainstat.tracking.stopwatch, "_thread", trainstat.tracking.stopwatch._Thread()
+    )
     return Now

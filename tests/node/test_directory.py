@@ -89,8 +89,11 @@ def test_lingering_ranks_are_capped_and_deaths_are_kept_first(tmp_path):
         (tmp_path / f"{directory.stem_of(identity)}.lock").touch()
     states = served(Reader(tmp_path, 600)).states()
     assert (len(states), states["0"], states["999"]) == (MAX_LINGERING, "died", "finished")
+    assert len(list(tmp_path.iterdir())) == 2000, "reading deletes nothing"
+    assert Reader(tmp_path, 600).sweep()
     assert len(list(tmp_path.iterdir())) == 2 * MAX_LINGERING
     assert served(Reader(tmp_path, 0)).states() == {}
+    assert not Reader(tmp_path, 0).sweep()
     assert list(tmp_path.iterdir()) == []
 
 
@@ -176,6 +179,6 @@ def test_a_read_only_directory_does_not_make_a_live_rank_look_dead(jobs, port):
         "        raise OSError(errno.EROFS, 'Read-only file system')\n"
         "sys.addaudithook(refuse)\n"
         f"reader = Reader(pathlib.Path({str(node_directory(port))!r}), 60)\n"
-        "result = [snapshot.state for snapshot in reader.scan()[0]]"
+        "result = [snapshot.state for snapshot in reader.snapshots()]"
     )
     assert states == ["running"]

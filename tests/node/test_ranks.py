@@ -23,6 +23,7 @@ def freed(port, label="rank"):
     return scrape(port).by(label, "gc_freed_bytes_total")
 
 
+@pytest.mark.full
 def test_eight_ranks_and_a_second_job_share_a_port_and_no_counter_dips(jobs, port):
     identities = [("a", rank) for rank in range(8)] + [("b", 0), ("b", 1)]
     ranks = [jobs.python(TRAINSTAT_RUN=run, RANK=rank) for run, rank in identities]
@@ -172,6 +173,7 @@ def test_multiprocessing_children_can_be_ranks(jobs, port, method, top_level):
     assert scrape(port).states() == {"0": "finished", "1": "died"}
 
 
+@pytest.mark.full
 def test_prometheus_sums_one_run_across_two_nodes(jobs, port, tmp_path):
     second = {"TRAINSTAT_PORT": free_port(), "TRAINSTAT_DIR": tmp_path, "TRAINSTAT_LINGER": 0}
     jobs.rank(0, freed=1), jobs.rank(1, freed=20), jobs.rank(0, freed=50_000, run="other")

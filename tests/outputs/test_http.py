@@ -107,12 +107,19 @@ def test_idle_and_slow_clients_cannot_starve_a_scrape(tls, secure, capfd):
     assert capfd.readouterr().err == ""
 
 
-def test_garbage_is_refused_quietly(capfd):
+@pytest.mark.parametrize(
+    ("garbage", "status"),
+    [(b"\x00\xff\r\n", 400), (b"GET /" + b"a" * 65532, 414)],
+    ids=["binary", "long"],
+)
+def test_garbage_is_refused_quietly(capfd, garbage, status):
     port = serve(port=0)
     capfd.readouterr()
-    for garbage in (b"\x00\xff\r\n\r\n", b"GET /" + b"a" * 70000 + b" HTTP/1.1\r\n\r\n"):
-        with socket.create_connection(("127.0.0.1", port)) as client:
-            client.sendall(garbage)
+    with socket.create_connection(("127.0.0.1", port)) as client, client.makefile("rb") as reply:
+        client.sendall(garbage)
+        answer = reply.read()
+    assert b"Error code: %d" % status in answer
+    assert b"trainstat_" not in answer
     assert scrape(port).value("gc_cycles_total") == 1
     assert capfd.readouterr().err == ""
 

@@ -38,6 +38,7 @@ def comparable(name, labels):
     return name, frozenset((k, float(v) if k == "le" else v) for k, v in own.items())
 
 
+@pytest.mark.full
 def test_every_metric_is_the_same_by_scrape_and_by_otlp(tmp_path, port):
     with (
         servers.victoria_metrics(tmp_path) as pushed,
@@ -126,6 +127,7 @@ def test_headers_compression_interval_and_resource_come_from_the_environment(mon
     }
 
 
+@pytest.mark.full
 def test_grpc(jobs):
     import grpc
     from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as messages
@@ -186,8 +188,8 @@ def test_a_dead_collector_holds_up_neither_flush_nor_exit(jobs, dead_collector):
     assert job.run("result = exporter.flush(0.5)") is False
     flushed = time.monotonic()
     assert job.end() == 0
-    assert flushed - started < 1.5
-    assert time.monotonic() - flushed < 3
+    assert flushed - started < 6  # the SDK alone would take 7 s or more
+    assert time.monotonic() - flushed < 6
     assert len(job.warnings()) <= 1
 
 

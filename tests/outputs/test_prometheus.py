@@ -10,9 +10,10 @@ import trainstat
 from tests.support import tool
 from tests.support.examples import ALL, GC
 from tests.support.scrape import Scrape, collect
-from trainstat import catalog, reporter
+from trainstat import catalog
 from trainstat.adapters import loop
-from trainstat.registry import DEFAULT
+from trainstat.outputs import reporter
+from trainstat.store.store import DEFAULT
 
 GOLDEN = Path(__file__).with_name("golden.prom")
 AWKWARD = 'a "quoted" \\n\nname\r\t\0 with {braces}, é and 🏊'
@@ -25,10 +26,10 @@ def record_everything(advance=lambda seconds: None):
     trainstat.record(trainstat.GcStats(freed_bytes=2**64 - 1), AWKWARD)
     for _ in trainstat.track(range(3), samples=32, tokens=512, name="train"):
         advance(0.5)
-    shown = {metric for values in DEFAULT._read().values() for metric in values}
+    shown = {metric for values in DEFAULT.read().values() for metric in values}
     for metric in catalog.METRICS.values():  # those that only the integrations fill
         if metric not in shown and metric.labels == ("name",):
-            DEFAULT._update("torch", {metric: [0.02] if metric.buckets else 3})
+            DEFAULT.update("torch", {metric: [0.02] if metric.buckets else 3})
 
 
 def test_a_whole_scrape_matches_the_golden_file(clock, monkeypatch):
@@ -48,6 +49,7 @@ def test_a_whole_scrape_matches_the_golden_file(clock, monkeypatch):
     )
 
 
+@pytest.mark.full
 def test_promtool_finds_nothing():
     record_everything()
     command = [tool("promtool"), "check", "metrics"]

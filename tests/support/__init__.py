@@ -1,5 +1,7 @@
 """Helpers that many tests share."""
 
+import atexit
+import itertools
 import os
 import re
 import shutil
@@ -30,9 +32,32 @@ def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
+def _bound(port):
+    probe = socket.socket()
+    try:
+        probe.bind(("127.0.0.1", port))
+    except OSError:
+        return probe.close()
+    return probe
+
+
+def _own_ports():
+    """A block of ports that this process reserves by holding its first.
+
+    Tests run side by side, and a port that the system chose could go to another before it is used.
+    """
+    for first in range(10_000, 23_000, 200):
+        if reservation := _bound(first):
+            atexit.register(reservation.close)
+            yield from itertools.cycle(range(first + 1, first + 200))
+
+
+_ports = _own_ports()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    probe = next(filter(None, map(_bound, _ports)))
+    with probe:
         return probe.getsockname()[1]
 
 

@@ -13,7 +13,7 @@ from tests.text.samples import (
     profile,
     records,
 )
-from trainstat.text import frames, streams
+from trainstat.text import brackets, streams
 from trainstat.text.parser import Parser
 
 
@@ -61,6 +61,7 @@ def test_a_record_is_read_after_binary_output():
 
 
 @pytest.mark.parametrize("pretty", [False, True])
+@pytest.mark.full
 def test_a_hundred_thousand_epoch_times_are_read(pretty):
     times = [index / 7 for index in range(100_000)]
     text = profile(times)
@@ -71,7 +72,7 @@ def test_a_hundred_thousand_epoch_times_are_read(pretty):
 
 
 def test_a_longer_list_than_the_limit_is_reported(monkeypatch):
-    monkeypatch.setattr(frames, "MAX_ITEMS", 1000)
+    monkeypatch.setattr(brackets, "MAX_ITEMS", 1000)
     assert events(profile([0.5] * 1001) + GC)[0].cause.endswith("more than 1,000 items")
 
 
@@ -101,10 +102,11 @@ def test_past_the_limit_of_prefixes_the_longest_silent_is_dropped():
         ("ProfilingStats {\n    epoch_times: [\n", "        0.5,\n"),
     ],
 )
+@pytest.mark.full
 def test_memory_stays_flat_past_each_limit(monkeypatch, start, endless):
     monkeypatch.setattr(streams, "MAX_LINE", 2000)
     monkeypatch.setattr(streams, "MAX_OPEN", 20)
-    monkeypatch.setattr(frames, "MAX_ITEMS", 100)
+    monkeypatch.setattr(brackets, "MAX_ITEMS", 100)
     parser, held = Parser(), []
     tracemalloc.start()
     try:

@@ -20,6 +20,7 @@ def random_reads(rng):
 
 
 @pytest.mark.parametrize("batch", range(4))
+@pytest.mark.full
 def test_records_survive_any_wrappers_and_any_reads(batch):
     for seed, rng in seeds(batch, 150):
         text, expected = printing.log(rng)
@@ -38,6 +39,7 @@ def test_printed_records_read_back_as_themselves(batch):
 
 
 @pytest.mark.parametrize("joint", ["\n", " ", "\nother output\n"])
+@pytest.mark.full
 def test_a_record_cut_anywhere_is_never_misread_and_costs_no_later_one(joint):
     for seed, rng in seeds(0, 1500):
         (cut, lost), (whole, expected) = printing.printed(rng), printing.printed(rng)
@@ -57,6 +59,7 @@ def mutate(data, rng):
 
 
 @pytest.mark.parametrize("batch", range(4))
+@pytest.mark.full
 def test_damaged_logs_break_nothing_and_read_the_same_in_any_reads(batch):
     for seed, rng in seeds(batch, 100):
         data = mutate(printing.log(rng)[0].encode(), rng)

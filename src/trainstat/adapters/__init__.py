@@ -2,7 +2,7 @@
 
 from trainstat import stats
 from trainstat.adapters import freezing, gc, loop, optimization, pool, profiling, updates
-from trainstat.channel import Adapter
+from trainstat.adapters.adapter import Adapter
 
 # Where two of these give one gauge under one name, the later one's value is shown.
 ADAPTERS: dict[type | str, Adapter] = {

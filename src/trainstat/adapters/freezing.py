@@ -1,7 +1,7 @@
 from trainstat import catalog
 from trainstat.adapters.optimization import reduction
+from trainstat.model.values import Changes
 from trainstat.stats import GraphFreezingStats
-from trainstat.values import Changes
 
 
 def fold(runs: list[GraphFreezingStats], _: None) -> tuple[Changes, None]:

@@ -1,6 +1,6 @@
 from trainstat import catalog
+from trainstat.model.values import Changes
 from trainstat.stats import GcStats
-from trainstat.values import Changes
 
 
 def fold(cycles: list[GcStats], _: None) -> tuple[Changes, None]:

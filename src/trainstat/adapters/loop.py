@@ -8,16 +8,36 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from trainstat import catalog, clock
+from trainstat import catalog
 from trainstat.catalog import Metric
-from trainstat.values import Changes
+from trainstat.model.values import Changes
+from trainstat.runtime import clock
 
-# Events are plain tuples, since two are built every step. None stands for not measured.
-BEGIN = 0  # (BEGIN, now)
-BATCH = 1  # (BATCH, samples, tokens, seconds waited)
-STEP = 2  # (STEP, now, duration, samples)
-END = 3  # (END, now, epoch duration)
-Event = tuple[Any, ...]
+# The events. In each, None stands for not measured.
+
+
+class Began(Struct, gc=False):
+    time: float
+
+
+class Batch(Struct, gc=False):
+    samples: int | None
+    tokens: int | None
+    waited: float | None
+
+
+class Step(Struct, gc=False):
+    end: float
+    duration: float | None
+    samples: int | None
+
+
+class Ended(Struct, gc=False):
+    time: float
+    epoch_duration: float | None
+
+
+Event = Began | Batch | Step | Ended
 
 WINDOW_SECONDS = 15.0
 WINDOW_STEPS = 3  # slow loops get a longer window, so their rate is not 0 between steps
@@ -37,12 +57,12 @@ class _Slice(Struct, frozen=True):
 class _Memo(Struct):
     began: float | None = None
     ended: float = 0.0
-    open_passes: int = 0
+    open_epochs: int = 0
     last_duration: float = 0.0
     window: list[_Slice] = []
 
     def begin(self, now: float) -> None:
-        self.open_passes += 1
+        self.open_epochs += 1
         if self.began is None:
             self.began = now
 
@@ -56,42 +76,45 @@ def fold(events: list[Event], old: _Memo | None) -> tuple[Changes, _Memo]:
     changes: dict[Metric, Any] = {}
     batches, steps = [], []
     for event in events:
-        kind = event[0]
-        if kind == BATCH:
+        if type(event) is Batch:
             batches.append(event)
-        elif kind == STEP:
+        elif type(event) is Step:
             steps.append(event)
-            if not memo.open_passes:  # `step` opens no pass and ends none
-                memo.begin(event[1])
-        elif kind == BEGIN:
-            memo.begin(event[1])
+            if not memo.open_epochs:  # `step` begins no epoch and ends none
+                memo.begin(event.end)
+        elif type(event) is Began:
+            memo.begin(event.time)
             changes.setdefault(catalog.EPOCH_DURATION, [])
             changes[catalog.STEP_DURATION] = []
-        else:
-            memo.open_passes, memo.ended = max(memo.open_passes - 1, 0), event[1]
-            if event[2] is not None:
-                changes.setdefault(catalog.EPOCH_DURATION, []).append(event[2])
+        elif type(event) is Ended:
+            memo.open_epochs, memo.ended = max(memo.open_epochs - 1, 0), event.time
+            if event.epoch_duration is not None:
+                changes.setdefault(catalog.EPOCH_DURATION, []).append(event.epoch_duration)
 
     if batches:
-        _, samples, tokens, waits = zip(*batches, strict=True)
-        changes[catalog.SAMPLES], changes[catalog.TOKENS] = _total(samples), _total(tokens)
-        changes[catalog.DATA_WAIT] = _total(waits)
+        changes[catalog.SAMPLES] = _total([batch.samples for batch in batches])
+        changes[catalog.TOKENS] = _total([batch.tokens for batch in batches])
+        changes[catalog.DATA_WAIT] = _total([batch.waited for batch in batches])
     if steps:
-        timed = [step for step in steps if step[2] is not None]
-        changes[catalog.LAST_STEP] = clock.wall() - (clock.monotonic() - steps[-1][1])
+        timed = [step for step in steps if step.duration is not None]
+        changes[catalog.LAST_STEP] = clock.wall() - (clock.monotonic() - steps[-1].end)
         changes[catalog.STEP_DURATION] = _extend_window(memo, timed) if timed else []
-    changes[catalog.ACTIVE] = min(memo.open_passes, 1)
+    changes[catalog.ACTIVE] = min(memo.open_epochs, 1)
     return changes, memo
 
 
 def _total(counts: Sequence[Any]) -> Any:
     """The sum of those that were measured, or None if none was."""
-    return None if counts.count(None) == len(counts) else sum(filter(None, counts))
+    try:
+        return sum(counts)
+    except TypeError:
+        return None if counts.count(None) == len(counts) else sum(filter(None, counts))
 
 
-def _extend_window(memo: _Memo, steps: list[Event]) -> Sequence[float]:
+def _extend_window(memo: _Memo, steps: list[Step]) -> Sequence[float]:
     """Add the steps a slice at a time, and return their durations."""
-    _, ends, durations, samples = zip(*steps, strict=True)
+    ends, samples = [step.end for step in steps], [step.samples for step in steps]
+    durations: list[Any] = [step.duration for step in steps]
     window, first = [*memo.window], 0
     while first < len(ends):
         if window and ends[first] - window[-1].start <= _SLICE_SECONDS:
@@ -119,7 +142,7 @@ def read(memo: _Memo) -> Changes:
         return {}
     now = clock.monotonic()
     gauges = {
-        catalog.ELAPSED: (now if memo.open_passes else memo.ended) - memo.began,
+        catalog.ELAPSED: (now if memo.open_epochs else memo.ended) - memo.began,
         catalog.PEAK_MEMORY: peak_memory(),
     }
     if recent := memo.recent(now):

@@ -1,17 +1,17 @@
 from trainstat import catalog
+from trainstat.model.values import Changes
 from trainstat.stats import MemoryPoolStats
-from trainstat.values import Changes
 
-# The previous snapshot, and whether this pool has ever reported memory: Rust's never does.
+# The previous totals, and whether this pool has ever reported memory: Rust's never does.
 Memo = tuple[MemoryPoolStats, bool]
 
 _CLEARED = MemoryPoolStats()
 
 
-def fold(snapshots: list[MemoryPoolStats], memo: Memo | None) -> tuple[Changes, Memo]:
+def fold(totals: list[MemoryPoolStats], memo: Memo | None) -> tuple[Changes, Memo]:
     last, reports_memory = memo or (_CLEARED, False)
     hits = misses = returned = resets = 0
-    for now in snapshots:
+    for now in totals:
         if (
             now.pool_hits < last.pool_hits
             or now.pool_misses < last.pool_misses

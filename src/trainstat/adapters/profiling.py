@@ -1,22 +1,22 @@
 from collections.abc import Sequence
 
 from trainstat import catalog
+from trainstat.model.values import Changes
 from trainstat.stats import ProfilingStats
-from trainstat.values import Changes
 
 Memo = Sequence[float]  # the epoch times already counted
 
 
-def fold(snapshots: list[ProfilingStats], memo: Memo | None) -> tuple[Changes, Memo]:
+def fold(profiles: list[ProfilingStats], memo: Memo | None) -> tuple[Changes, Memo]:
     counted = memo or ()
     epochs: list[float] = []
-    for snapshot in snapshots:
-        if times := snapshot.epoch_times:
+    for profile in profiles:
+        if times := profile.epoch_times:
             # A list that does not continue the previous one comes from a new profiler.
             continues = times[: len(counted)] == counted
             epochs += filter(None, times[len(counted) :] if continues else times)
             counted = times
-    last = snapshots[-1]
+    last = profiles[-1]
     return {
         catalog.ELAPSED: last.total_time or None,
         catalog.SAMPLE_RATE: last.samples_per_sec or None,

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from trainstat.catalog import Metric
-from trainstat.values import Changes
+from trainstat.model.values import Changes, Key, metric_of
 
 
-def fold(updates: list[dict[Metric, Any]], _: None) -> tuple[Changes, None]:
-    changes: dict[Metric, Any] = {}
+def fold(updates: list[dict[Key, Any]], _: None) -> tuple[Changes, None]:
+    changes: dict[Key, Any] = {}
     for update in updates:
-        for metric, change in update.items():
-            if metric.kind == "gauge":
-                changes[metric] = change
+        for key, change in update.items():
+            kind = metric_of(key).kind
+            if kind == "gauge":
+                changes[key] = change
             elif change is None:
                 continue
-            elif metric.kind == "histogram":
-                changes.setdefault(metric, []).extend(change)
+            elif kind == "histogram":
+                changes.setdefault(key, []).extend(change)
             else:
-                changes[metric] = changes.get(metric, 0) + change
+                changes[key] = changes.get(key, 0) + change
     return changes, None

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from trainstat import config
 from trainstat.cli.options import endpoint_options, run_option, usage_errors
 from trainstat.outputs import otlp_config
+from trainstat.runtime import config
 
 _SECONDS: dict[str, Any] = {"type": click.FloatRange(min=0), "metavar": "SECONDS"}
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import click
 
-from trainstat.config import DEFAULT_HOST, DEFAULT_LINGER, DEFAULT_PORT
+from trainstat.runtime.config import DEFAULT_HOST, DEFAULT_LINGER, DEFAULT_PORT
 
 F = TypeVar("F", bound=Callable[..., object])
 

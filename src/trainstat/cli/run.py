@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from trainstat import config
 from trainstat.cli.options import endpoint_options, run_option, usage_errors
+from trainstat.runtime import config
 
 rank_offset_option = click.option(
     "--rank-offset",
@@ -31,8 +31,8 @@ def run(command: tuple[str, ...], run: str | None, rank_offset: int, **settings:
     """
     if os.name != "posix":
         raise click.ClickException("`run` needs Linux or macOS")
-    from trainstat.text import child
-    from trainstat.text.ranks import Job, Ranks
+    from trainstat.launch import child
+    from trainstat.launch.ranks import Job, Ranks
 
     child.fill_standard_streams()
     logging.getLogger("trainstat").setLevel(logging.WARNING)  # no start-up line

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainstat import config
 from trainstat.cli.options import endpoint_options, run_option, usage_errors
 from trainstat.cli.run import rank_offset_option
+from trainstat.runtime import config
 
 if TYPE_CHECKING:
-    from trainstat.text.ranks import Ranks
+    from trainstat.launch.ranks import Ranks
 
 
 @click.command()
@@ -31,9 +31,9 @@ def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings
     """
     if os.name != "posix":
         raise click.ClickException("sharing a port between processes needs Linux or macOS")
+    from trainstat.launch.follow import Follower
     from trainstat.node.server import NodeServer
     from trainstat.outputs.http import tls_context
-    from trainstat.text.follow import Follower
 
     with usage_errors():
         endpoint = config.endpoint(**settings)
@@ -61,8 +61,8 @@ def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings
 def _inputs(
     paths: tuple[str, ...], run: str | None, rank_offset: int, settings: dict[str, Any]
 ) -> dict[str, "Ranks"]:
+    from trainstat.launch.ranks import Job, Ranks
     from trainstat.outputs import otlp_config
-    from trainstat.text.ranks import Job, Ranks
 
     # Followers start their exporters later, on threads, where a bad setting would go unseen.
     config.disabled()

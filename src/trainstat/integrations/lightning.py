@@ -6,12 +6,12 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from trainstat.counting import Count, Counts
-from trainstat.integrations.loops import Loop
+from trainstat.integrations.callback_steps import Loop
 from trainstat.integrations.torch.forward import ForwardTimer
 from trainstat.integrations.torch.hooks import Hooks
 from trainstat.integrations.torch.monitor import Monitor
-from trainstat.registry import Registry, or_default
+from trainstat.registry import Registry, store_of
+from trainstat.tracking.batch_size import Count, Counts
 
 # Lightning is published under two names, and a Trainer accepts only the callbacks of its own.
 if TYPE_CHECKING or (
@@ -46,13 +46,13 @@ class TrainstatCallback(Callback):
         tokens: Count[Any] = None,
         registry: Registry | None = None,
     ) -> None:
-        self._registry = or_default(registry)
+        self._store = store_of(registry)
         self._anew = partial(type(self), samples=samples, tokens=tokens, registry=registry)
-        self._counts = Counts(self._registry, "TrainstatCallback", samples, tokens)
-        self._loops = {name: Loop(self._registry, name) for name in _STEPS}
+        self._counts = Counts(self._store, "TrainstatCallback", samples, tokens)
+        self._loops = {name: Loop(self._store, name) for name in _STEPS}
         self._monitor: Monitor | None = None
         self._hooks: Hooks | None = None
-        self._timer = ForwardTimer(self._registry, "train")
+        self._timer = ForwardTimer(self._store, "train")
         self._unseen: set[str] = set()
         self._entering = self._from_the_start = False
         self._epoch_steps = 0
@@ -61,7 +61,7 @@ class TrainstatCallback(Callback):
         return self._anew, ()  # for strategies that spawn their ranks
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._monitor = Monitor.of(self._registry)
+        self._monitor = Monitor.of(self._store)
         # A step that takes the iterator draws its own batches, and callbacks are not shown them.
         self._unseen = {
             name
@@ -111,7 +111,7 @@ class TrainstatCallback(Callback):
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # `max_steps` can cut an epoch short, and `limit_train_batches` makes a short one whole.
         exhausted = trainer.is_last_batch or self._epoch_steps == trainer.num_training_batches
-        self._loops["train"].end(epoch=exhausted and self._from_the_start)
+        self._loops["train"].end(whole=exhausted and self._from_the_start)
         self._from_the_start = False
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -127,7 +127,7 @@ class TrainstatCallback(Callback):
         self._loops["eval"].end_step()
 
     def on_validation_end(self, *_: Any) -> None:
-        self._loops["eval"].end(epoch=True)
+        self._loops["eval"].end(whole=True)
 
     def on_test_start(self, *_: Any) -> None:
         self._begin("test")
@@ -141,7 +141,7 @@ class TrainstatCallback(Callback):
         self._loops["test"].end_step()
 
     def on_test_end(self, *_: Any) -> None:
-        self._loops["test"].end(epoch=True)
+        self._loops["test"].end(whole=True)
 
     def on_predict_start(self, *_: Any) -> None:
         self._begin("predict")
@@ -155,7 +155,7 @@ class TrainstatCallback(Callback):
         self._loops["predict"].end_step()
 
     def on_predict_end(self, *_: Any) -> None:
-        self._loops["predict"].end(epoch=True)
+        self._loops["predict"].end(whole=True)
 
     def _begin(self, name: str) -> None:
         if self._monitor:
@@ -176,6 +176,6 @@ class TrainstatCallback(Callback):
 
     def _finish(self) -> None:
         for loop in reversed(self._loops.values()):
-            loop.end(epoch=False)
+            loop.end(whole=False)
         if self._hooks:
             self._hooks.remove()

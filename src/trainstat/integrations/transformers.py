@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from trainstat import clock, config
-from trainstat.counting import Count, Counts, leading_dimension
-from trainstat.integrations.loops import Loop
+from trainstat.integrations.callback_steps import Loop
 from trainstat.integrations.torch import instrument
 from trainstat.integrations.torch.hooks import Hooks
-from trainstat.registry import Registry, or_default
+from trainstat.registry import Registry, store_of
+from trainstat.runtime import clock, config
+from trainstat.tracking.batch_size import Count, Counts, leading_dimension
 
 __all__ = ["TrainstatCallback"]
 
@@ -34,15 +34,15 @@ class TrainstatCallback(TrainerCallback):
         tokens: Count[Any] = None,
         registry: Registry | None = None,
     ) -> None:
-        self._registry = or_default(registry)
+        self._registry, self._store = registry, store_of(registry)
         self._anew = partial(type(self), samples=samples, tokens=tokens, registry=registry)
         self._counts = Counts(
-            self._registry,
+            self._store,
             "TrainstatCallback",
             _rows if samples is None else samples,
             _input_ids if tokens is None else tokens,
         )
-        self._train, self._eval = Loop(self._registry, "train"), Loop(self._registry, "eval")
+        self._train, self._eval = Loop(self._store, "train"), Loop(self._store, "eval")
         self._hooks: Hooks | None = None
         self._sizes: dict[int, Sizes] = {}  # by module: DataParallel splits a batch among replicas
         self._last_forward: float | None = None
@@ -90,12 +90,12 @@ class TrainstatCallback(TrainerCallback):
         # Without a length, the Trainer's own epoch number is the share of `max_steps` done.
         sized = hasattr(getattr(kwargs["train_dataloader"], "dataset", ()), "__len__")
         exhausted = not stopped or (sized and float(state.epoch or 0).is_integer())
-        self._train.end(epoch=exhausted and self._from_the_start)
+        self._train.end(whole=exhausted and self._from_the_start)
         self._from_the_start = True
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._eval.end(epoch=False)
-        self._train.end(epoch=False)
+        self._eval.end(whole=False)
+        self._train.end(whole=False)
         self._optimizing = False
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -109,7 +109,7 @@ class TrainstatCallback(TrainerCallback):
             self._eval.end_step()
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
-        self._eval.end(epoch=True)
+        self._eval.end(whole=True)
         self._train.not_waiting(until_now=True)
 
     def on_predict(self, *_: Any, **__: Any) -> None:
@@ -121,7 +121,7 @@ class TrainstatCallback(TrainerCallback):
             self._hooks.remove()
         if not config.disabled():
             alive, myself = weakref.ref(self), weakref.proxy(self)  # the model may outlive us
-            self._hooks = Hooks(self._registry._faults, lambda: alive() is not None)
+            self._hooks = Hooks(self._store.faults, lambda: alive() is not None)
             self._hooks.before(model, lambda *call: myself._note(*call))
 
     def _note(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -142,7 +142,7 @@ class TrainstatCallback(TrainerCallback):
         self._sizes, self._last_forward = {}, None
         if not parts:
             if expected and self._hooks:
-                self._registry._faults.warn(
+                self._store.faults.warn(
                     "cannot count the samples in a batch: the Trainer's model was not called on it"
                 )
             return None, None

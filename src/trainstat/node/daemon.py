@@ -10,10 +10,9 @@ from io import FileIO
 import msgspec
 import prometheus_client
 
-import trainstat
-from trainstat import process
-from trainstat.config import Endpoint
 from trainstat.node.server import NodeServer
+from trainstat.runtime import process
+from trainstat.runtime.config import Endpoint
 
 # It forks at once, so that the server is no child of the job, for `os.wait` to find. With -S, a
 # bare environment and no working directory on the path, no sitecustomize, .pth file or module of
@@ -36,8 +35,12 @@ def can_launch() -> bool:
 def launch(endpoint: Endpoint, listener: socket.socket, lock: FileIO) -> FileIO:
     """Hand over the port. Returns a pipe that gives a byte once the server runs, or else ends."""
     descriptors = listener.fileno(), lock.fileno()
-    packages = (trainstat, msgspec, prometheus_client)
-    folders = dict.fromkeys(os.path.abspath(f"{package.__path__[0]}/..") for package in packages)
+    packages = (
+        os.path.dirname(os.path.dirname(__file__)),
+        *msgspec.__path__,
+        *prometheus_client.__path__,
+    )
+    folders = dict.fromkeys(os.path.abspath(f"{package}/..") for package in packages)
     environment = {name: os.environ[name] for name in _KEPT if name in os.environ}
     environment[_SETTINGS] = msgspec.json.encode(endpoint).decode()
     launcher = subprocess.Popen(

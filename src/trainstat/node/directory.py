@@ -18,10 +18,10 @@ from pathlib import Path
 import msgspec
 
 from trainstat import catalog
-from trainstat.config import Endpoint
-from trainstat.identity import Identity
-from trainstat.snapshot import Snapshot
-from trainstat.values import Histogram
+from trainstat.model.identity import Identity
+from trainstat.model.snapshot import Snapshot
+from trainstat.model.values import Histogram
+from trainstat.runtime.config import Endpoint
 
 FORMAT_VERSION = 1
 MAX_BYTES = 32 * 2**20
@@ -43,19 +43,25 @@ def path_of(endpoint: Endpoint) -> Path:
 
 
 def prepare(directory: Path) -> None:
-    """Create the directory if need be, and raise OSError unless it is ours alone."""
+    """Create the directory if need be, and make it private. OSError unless it is ours."""
     try:
-        status = directory.lstat()
+        mode = check(directory)
     except FileNotFoundError:
         directory.parent.mkdir(0o700, parents=True, exist_ok=True)
         directory.mkdir(0o700, exist_ok=True)
-        status = directory.lstat()
+        mode = check(directory)
+    if mode & 0o077:
+        directory.chmod(mode & 0o700)
+
+
+def check(directory: Path) -> int:
+    """Return the directory's mode, or raise OSError unless it is a real directory of ours."""
+    status = directory.lstat()
     if not stat.S_ISDIR(status.st_mode):
         raise NotADirectoryError(f"{directory} is a link or a file, not a directory")
     if status.st_uid != os.geteuid():
         raise PermissionError(f"{directory} belongs to user {status.st_uid}")
-    if status.st_mode & 0o077:
-        directory.chmod(status.st_mode & 0o700)
+    return status.st_mode
 
 
 def stem_of(identity: Identity) -> str:
@@ -115,5 +121,9 @@ def _check(snapshot: Snapshot) -> None:
                 if size != expected or metric.labels != ("name",):
                     raise ValueError(f"its {name} has the wrong shape")
                 counts += value.counts if isinstance(value, Histogram) else ()
+    for sample in snapshot.samples:
+        metric = catalog.METRICS.get(sample.metric)
+        if metric and (metric.buckets or not sample.labels.keys() <= set(metric.labels)):
+            raise ValueError(f"its {sample.metric} has the wrong shape")
     if not all(0 <= count < 2**64 for count in counts):
         raise ValueError("it holds an impossible count")

@@ -7,8 +7,8 @@ import threading
 from io import FileIO
 from pathlib import Path
 
-from trainstat import process
 from trainstat.node.directory import private
+from trainstat.runtime import process
 
 _TAKEN = (errno.EACCES, errno.EAGAIN)
 _NO_LOCK_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)

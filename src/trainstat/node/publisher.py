@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from trainstat.config import Endpoint
-from trainstat.identity import Identity
+from trainstat.model.identity import Identity
 from trainstat.node import directory
 from trainstat.node.locks import Lock
-from trainstat.reporter import Reporter
-from trainstat.worker import Worker
+from trainstat.outputs.reporter import Reporter
+from trainstat.runtime.config import Endpoint
+from trainstat.store.worker import Worker
 
 
 class Publisher(Worker):

@@ -11,10 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trainstat import catalog
-from trainstat.faults import log
+from trainstat.model.snapshot import Series, Snapshot
 from trainstat.node import directory
 from trainstat.node.locks import Lock, is_held
-from trainstat.snapshot import Series, Snapshot
+from trainstat.store.faults import log
 
 MAX_LINGERING = 128
 _RELOCK_SECONDS = 2.0  # in which a live rank replaces a lock file that someone deleted
@@ -32,6 +32,12 @@ class _File(Struct):
     snapshot: Snapshot | None = None  # None if it was skipped
 
 
+class _Scan(Struct):
+    shown: list[_File]
+    expired: list[_File]
+    bare_locks: set[str]  # of processes that have written no snapshot
+
+
 class Reader:
     def __init__(self, path: Path, linger: float) -> None:
         self._directory, self._linger = path, linger
@@ -40,25 +46,35 @@ class Reader:
         self._scanning = threading.Lock()
 
     def series(self) -> Iterator[Series]:
-        for snapshot in self.scan()[0]:
+        for snapshot in self.snapshots():
             yield from snapshot.series()
         yield catalog.ERRORS, {"kind": "snapshot"}, float(self._skipped)
 
-    def scan(self) -> tuple[list[Snapshot], bool]:
-        """The snapshots to serve, and whether any process is live or lingering."""
+    def snapshots(self) -> list[Snapshot]:
+        """The live and the lingering ranks. This changes nothing in the directory."""
         with self._scanning:
-            try:
-                directory.prepare(self._directory)
-                names = [os.path.splitext(name) for name in os.listdir(self._directory)]
-            except OSError:
-                return [], False
-            stems = {stem for stem, suffix in names if suffix == ".json"}
-            locks = {stem for stem, suffix in names if suffix == ".lock"} - {"port", "serve"}
+            return [file.snapshot for file in self._scan().shown if file.snapshot]
 
-            live, ended = self._read_all(stems, locks)
-            shown = live + self._expire(ended)
-            idle = [stem for stem in locks - stems if not self._delete(stem, None)]
-            return [file.snapshot for file in shown if file.snapshot], bool(shown or idle)
+    def sweep(self) -> bool:
+        """Delete the files of ranks that are no longer shown. Return whether anyone is left."""
+        with self._scanning:
+            scan = self._scan()
+            for file in scan.expired:
+                self._delete(file.stem, file.signature)
+            waiting = [stem for stem in scan.bare_locks if not self._delete(stem, None)]
+            return bool(scan.shown or waiting)
+
+    def _scan(self) -> _Scan:
+        try:
+            directory.check(self._directory)
+            names = [os.path.splitext(name) for name in os.listdir(self._directory)]
+        except OSError:
+            return _Scan([], [], set())
+        stems = {stem for stem, suffix in names if suffix == ".json"}
+        locks = {stem for stem, suffix in names if suffix == ".lock"} - {"port", "serve"}
+        live, ended = self._read_all(stems, locks)
+        lingering, expired = _split_ended(ended)
+        return _Scan(live + lingering, expired, locks - stems)
 
     def _read_all(self, stems: set[str], locks: set[str]) -> tuple[list[_File], list[_File]]:
         known, self._files = self._files, {}
@@ -79,17 +95,6 @@ class Reader:
             else:
                 ended.append(replace(file, snapshot=_died(running)) if running else file)
         return live, ended
-
-    def _expire(self, ended: list[_File]) -> list[_File]:
-        """Delete the ranks past their time or over the cap, keeping deaths and the newest first."""
-        ended.sort(key=lambda f: (not f.snapshot or f.snapshot.state != "died", -f.last_alive))
-        kept: list[_File] = []
-        for file in ended:
-            if time.time() - file.last_alive < file.linger and len(kept) < MAX_LINGERING:
-                kept.append(file)
-            else:
-                self._delete(file.stem, file.signature)
-        return kept
 
     def _load(self, stem: str, old: _File | None) -> _File | None:
         path = self._directory / f"{stem}.json"
@@ -126,6 +131,17 @@ class Reader:
             finally:
                 lock.release()
         return True
+
+
+def _split_ended(ended: list[_File]) -> tuple[list[_File], list[_File]]:
+    """Those that linger, and those past their time or over the cap. Deaths and the newest stay."""
+    ended.sort(key=lambda f: (not f.snapshot or f.snapshot.state != "died", -f.last_alive))
+    lingering: list[_File] = []
+    expired: list[_File] = []
+    for file in ended:
+        stays = time.time() - file.last_alive < file.linger and len(lingering) < MAX_LINGERING
+        (lingering if stays else expired).append(file)
+    return lingering, expired
 
 
 def _signature(path: Path) -> Signature:

@@ -6,11 +6,12 @@ import time
 from contextlib import suppress
 from io import FileIO
 
-from trainstat.config import DEFAULT_LINGER, Endpoint
 from trainstat.node import directory
 from trainstat.node.locks import Lock, is_at, is_held, take_port_lock
 from trainstat.node.reader import Reader
 from trainstat.outputs import http
+from trainstat.outputs.routes import routes
+from trainstat.runtime.config import DEFAULT_LINGER, Endpoint
 
 TICK_SECONDS = 0.5
 _HANDOVER_SECONDS = 5.0
@@ -60,7 +61,7 @@ class NodeServer:
         # A stand-in also serves other jobs, which did not ask for its first rank's linger time.
         linger = endpoint.linger if operator else None
         self._reader = Reader(self._directory, DEFAULT_LINGER if linger is None else linger)
-        self._http = http.HttpServer(listener, endpoint, self._reader.series)
+        self._http = http.HttpServer(listener, endpoint, routes(self._reader.series))
         self._stay_until = 0.0
         self._stopping = threading.Event()
 
@@ -99,7 +100,7 @@ class NodeServer:
     def _wanted(self) -> bool:
         with suppress(OSError):
             self._keep_locks()
-        anyone = self._reader.scan()[1]
+        anyone = self._reader.sweep()
         if self._operator:
             return True
         if is_held(self._directory / "serve.lock"):

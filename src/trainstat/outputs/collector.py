@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from trainstat import config
-from trainstat.registry import Registry, or_default
-from trainstat.reporter import Reporter
+from trainstat.outputs.reporter import Reporter
+from trainstat.registry import Registry, store_of
+from trainstat.runtime import config
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -21,7 +21,7 @@ class Collector:
         run: str | None = None,
         rank: int | str | None = None,
     ) -> None:
-        self._reporter = Reporter(or_default(registry), *config.run_and_rank(run, rank))
+        self._reporter = Reporter(store_of(registry), *config.run_and_rank(run, rank))
         self._disabled = config.disabled()
 
     def describe(self) -> Iterable["Metric"]:

@@ -1,4 +1,4 @@
-"""The HTTP server behind `/metrics`, `/healthz` and the status page."""
+"""The HTTP server: connections, TLS and the token. It is given its routes."""
 
 import base64
 import gzip
@@ -10,32 +10,29 @@ import ssl
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
-from pathlib import Path
 
 from prometheus_client.exposition import gzip_accepted
 
-from trainstat import process
-from trainstat.config import Endpoint
-from trainstat.faults import log
-from trainstat.outputs import prometheus
-from trainstat.reporter import Reporter
-from trainstat.snapshot import Series
+from trainstat.runtime import process
+from trainstat.runtime.config import Endpoint
+from trainstat.store.faults import Faults, log
 
 MAX_CONNECTIONS = 64
 IDLE_SECONDS = 10
 
-_PAGE = Path(__file__).with_name("status.html").read_bytes()
+# By path: given the `Accept` header, returns a body and its content type.
+Routes = Mapping[str, Callable[[str], tuple[bytes, str]]]
+
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"  # noqa: E501
 _TEXT = "text/plain; charset=utf-8"
 
 
 def listen(endpoint: Endpoint) -> socket.socket:
-    family, *_, address = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)[
-        0
-    ]
+    found = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
+    family, *_, address = found[0]
     both = endpoint.host == "::" and socket.has_dualstack_ipv6()
     listener = socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=both)
     return process.not_inherited(listener)
@@ -76,25 +73,23 @@ def port_problem(endpoint: Endpoint, error: OSError) -> str:
     )
 
 
-def serve_alone(reporter: Reporter, endpoint: Endpoint) -> "HttpServer | None":
+def serve_alone(endpoint: Endpoint, routes: Routes, faults: Faults) -> "HttpServer | None":
     """Serve one rank from a thread of its own process, with no node directory."""
     try:
         listener = listen(endpoint)
     except OSError as error:
-        reporter.faults.report("serve", port_problem(endpoint, error))
+        faults.report("serve", port_problem(endpoint, error))
         return None
     announce(endpoint, listener)
-    return HttpServer(listener, endpoint, reporter.series)
+    return HttpServer(listener, endpoint, routes)
 
 
 class HttpServer:
-    """A thread per connection. When all places are taken, an idle client gives up its own."""
+    """A thread per connection. At the limit, a new connection replaces the oldest idle one."""
 
-    def __init__(
-        self, listener: socket.socket, endpoint: Endpoint, series: Callable[[], Iterable[Series]]
-    ) -> None:
+    def __init__(self, listener: socket.socket, endpoint: Endpoint, routes: Routes) -> None:
         self.port: int = listener.getsockname()[1]
-        self.series, self.token = series, endpoint.token
+        self.routes, self.token = routes, endpoint.token
         self.connections: dict[socket.socket, bool] = {}  # oldest first: has it sent its request?
         self._listener, self._tls = listener, tls_context(endpoint)
         self._closed = False
@@ -153,12 +148,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(200, b"ok\n")
         elif not self._authorised():
             self._reply(401, b"This endpoint needs its token.\n")
-        elif path == "/metrics":
-            self._reply(200, *prometheus.render(self.server.series(), self._header("Accept")))
-        elif path == "/":
-            self._reply(200, _PAGE, "text/html; charset=utf-8")
+        elif route := self.server.routes.get(path):
+            self._reply(200, *route(self._header("Accept")))
         else:
-            self._reply(404, b"Not found. Try /metrics, /healthz or /.\n")
+            known = ", ".join(["/healthz", *self.server.routes])
+            self._reply(404, f"Not found. Try one of {known}\n".encode())
 
     do_HEAD = do_GET
 

@@ -11,13 +11,13 @@ from opentelemetry.sdk.metrics import export
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from trainstat import clock
 from trainstat.catalog import Metric
+from trainstat.model.snapshot import Snapshot
+from trainstat.model.values import Histogram
 from trainstat.outputs.otlp_config import Target
-from trainstat.reporter import Reporter
-from trainstat.snapshot import Snapshot
-from trainstat.values import Histogram
-from trainstat.worker import Ticket, Worker
+from trainstat.outputs.reporter import Reporter
+from trainstat.runtime import clock
+from trainstat.store.worker import Ticket, Worker
 
 _CUMULATIVE = export.AggregationTemporality.CUMULATIVE
 _FIRST_PUSH_SECONDS = 1.0

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from trainstat import config
+from trainstat.runtime import config
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.samples import Sample
 
 from trainstat.catalog import METRICS, Metric
-from trainstat.snapshot import Series
-from trainstat.values import Histogram
+from trainstat.model.snapshot import Series
+from trainstat.model.values import Histogram
 
 _BOUNDS = {metric: [*map(str, metric.buckets), "+Inf"] for metric in METRICS.values()}
 

@@ -1,5 +1,4 @@
-"""Reading the stats that a program prints.
+"""Parsing the stats that a program prints.
 
-parser (bytes to lines worth reading) → streams (one per prefix) → structs and blocks → records;
-then ranks folds records into registries. child and follow supply the bytes.
+parser (bytes to lines worth reading) → streams (one per prefix) → structs and blocks → records
 """

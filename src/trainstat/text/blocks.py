@@ -2,7 +2,7 @@
 
 import re
 
-from trainstat.text.records import Place
+from trainstat.text.records import Cursor
 from trainstat.text.structs import MAX_STRAYS, named
 
 _HEADER = re.compile(
@@ -50,39 +50,40 @@ def starts_block(line: str) -> re.Match[str] | None:
 class Block:
     """A block from its header on. It is over once `done`."""
 
-    def __init__(self, header: re.Match[str], at: Place) -> None:
+    def __init__(self, header: re.Match[str], cursor: Cursor) -> None:
         self.done = False
-        self.line = at.line
+        self.line = cursor.line
         self._kind = str(header.lastgroup)
-        self._name = named(header.string) or at.name
+        self._name = named(header.string) or cursor.name
         self._awaited = list(_FORMS[self._kind])
         self._fields = {"epoch": header["epoch"]} if header["epoch"] else {}
         self._others = False
         self._strays = 0
 
-    def feed(self, line: str, at: Place) -> None:
+    def feed(self, line: str, cursor: Cursor) -> None:
         end = line[-2000:]
         for pattern in _FORMS[self._kind]:
             if match := pattern.search(end):
                 if pattern not in self._awaited:  # from a block whose header was lost
-                    return self.close(at, f"cut off before line {at.line}")
+                    return self.close(cursor, f"cut off before line {cursor.line}")
                 self._awaited.remove(pattern)
                 self._fields.update(match.groupdict())
                 self._strays = 0
                 if not self._awaited:
                     self.done = True
-                    at.found(self._kind, self._fields, self.line, self._name, loose=False)
+                    cursor.found(self._kind, self._fields, self.line, self._name, loose=False)
                 return None
-        # A namesake's own lines follow its header at once; later ones may be anybody's.
+        # Another library prints this header above other labels. An unknown label directly below
+        # the header shows that; further down, it could be any other output.
         if not self._strays and len(self._fields) <= 1 and _LABELLED.match(line):
             self._others = self._others or not line.lstrip().startswith(("Nodes:", "Time:"))
         self._strays += 1
         if self._strays > MAX_STRAYS:
-            self.close(at, f"cut off before line {at.line}")
+            self.close(cursor, f"cut off before line {cursor.line}")
         return None
 
-    def close(self, at: Place, cause: str) -> None:
+    def close(self, cursor: Cursor, cause: str) -> None:
         self.done = True
         awaited = next(iter(self._awaited[0].groupindex))
         cause = f"{cause}, with no readable line for {awaited}"
-        at.lost(self._kind, self.line, cause, len(self._fields), self._others)
+        cursor.lost(self._kind, self.line, cause, len(self._fields), self._others)

@@ -3,15 +3,16 @@
 import codecs
 import re
 
-from trainstat.text.records import Event, Place
+from trainstat.text.records import Cursor, Event
 from trainstat.text.streams import Stream
-from trainstat.text.structs import SIGNS
+from trainstat.text.structs import RECORD_STARTS
 
 # Nearly every line of a log is of no interest. While nothing is unfinished, whole reads are
 # searched for these, and the lines between them are never split, only counted.
 # CRI may split a line anywhere, so each of its partial lines counts.
-_SIGNS = {
-    part: re.compile(sign) for part, sign in {**SIGNS, "P": r"P(?<=std(?:out|err) P)"}.items()
+_STARTS = {
+    part: re.compile(pattern)
+    for part, pattern in {**RECORD_STARTS, "P": r"P(?<=std(?:out|err) P)"}.items()
 }
 
 _BOMS = {
@@ -25,7 +26,7 @@ class Parser:
         self._head = b""
         self._decoder: codecs.IncrementalDecoder | None = None
         self._stream = Stream()
-        self._at = Place([], 1)
+        self._cursor = Cursor([], 1)
 
     def feed(self, data: bytes) -> list[Event]:
         """The records, and the skipped ones, that `data` completes."""
@@ -36,20 +37,20 @@ class Parser:
 
     def next_file(self) -> None:
         """Number lines from 1 again. A record may go on from the previous file."""
-        self._at.line = 1
+        self._cursor.line = 1
 
     def _run(self, data: bytes, end: str | None) -> list[Event]:
-        at = self._at
-        at.events = []
-        line = at.line
+        cursor = self._cursor
+        cursor.events = []
+        line = cursor.line
         try:
             self._scan(self._decode(data, end is not None))
             if end is not None:
-                self._stream.close(at, end)
+                self._stream.close(cursor, end)
         except Exception as error:  # noqa: BLE001 - a bug here must not cost the rest of the log
-            at.skip(at.line, f"a bug in trainstat lost some input: {error!r}")
-            self._stream, at.line = Stream(), line + data.count(b"\n")
-        return at.events
+            cursor.skip(cursor.line, f"a bug in trainstat lost some input: {error!r}")
+            self._stream, cursor.line = Stream(), line + data.count(b"\n")
+        return cursor.events
 
     def _decode(self, data: bytes, last: bool) -> str:
         if self._decoder is None:
@@ -63,18 +64,20 @@ class Parser:
         return text.replace("\0", "") if "\0" in text else text
 
     def _scan(self, text: str) -> None:
-        stream, at, position = self._stream, self._at, 0
-        possible = [sign for part, sign in _SIGNS.items() if part in text]
-        signs = iter(sorted(match.start() for sign in possible for match in sign.finditer(text)))
+        stream, cursor, position = self._stream, self._cursor, 0
+        possible = [pattern for part, pattern in _STARTS.items() if part in text]
+        starts = iter(
+            sorted(match.start() for pattern in possible for match in pattern.finditer(text))
+        )
         while True:
             if stream.idle:
-                sign = next((sign for sign in signs if sign >= position), len(text))
-                start = text.rfind("\n", position, sign) + 1 or position
-                at.line += text.count("\n", position, start)
+                found = next((start for start in starts if start >= position), len(text))
+                start = text.rfind("\n", position, found) + 1 or position
+                cursor.line += text.count("\n", position, start)
                 position = start
             end = text.find("\n", position)
             if end < 0:
-                return stream.write(text[position:], at)
-            stream.write_line(text[position:end], at)
-            at.line += 1
+                return stream.write(text[position:], cursor)
+            stream.write_line(text[position:end], cursor)
+            cursor.line += 1
             position = end + 1

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from trainstat import stats
-from trainstat.labels import as_label
+from trainstat.model.labels import as_label
 
 
 class ProfilingEpoch(Struct, frozen=True, kw_only=True):
@@ -55,14 +55,14 @@ class Record(Struct, frozen=True):
 class Skipped(Struct, frozen=True):
     line: int
     cause: str
-    fault: bool = True  # False when nothing of ours was lost, as for a namesake struct
+    fault: bool = True  # False if nothing was lost, as for another library's struct of that name
     source: str = ""
 
 
 Event = Record | Skipped
 
 
-class Place(Struct):
+class Cursor(Struct):
     """Where the line being read came from, and the list that its findings go to."""
 
     events: list[Event]

@@ -9,8 +9,8 @@ from array import array
 from bisect import bisect
 from collections.abc import Callable
 
-from trainstat.text.frames import Frame
-from trainstat.text.records import FIELDS, STATS, Place, unquote
+from trainstat.text.brackets import OpenBracket
+from trainstat.text.records import FIELDS, STATS, Cursor, unquote
 
 MAX_NESTING = 64
 _MAX_SIZE = 16 << 20
@@ -18,14 +18,14 @@ MAX_STRAYS = 32  # lines of other output in a row that a record may be interrupt
 
 # A line without one of these starts no record. Each pattern is filed under text that all of its
 # matches contain, which is quicker still to look for.
-SIGNS = {
+RECORD_STARTS = {
     "S": r"Stat(?:s|istics)",
     " completed:": r" completed:",
     "{": r"\{[ \t]*(?:[\r\n\x1b]|\Z)",
     '"': r'"(?:pool_hits|total_tensors|nodes_before|total_time|batches|log)\\*"',
     "trainstat.name": r"trainstat\.name",
 }
-_SIGN = re.compile("|".join(SIGNS.values()))
+_ANY_RECORD_START = re.compile("|".join(RECORD_STARTS.values()))
 
 # `{:?}` of a record without a list: the usual case, which needs no tokens.
 _PLAIN = {
@@ -60,37 +60,41 @@ _NOT_JSON = re.compile(rf"""type['"”’]?\s*:\s*['"“‘]({"|".join(STATS)})\
 
 
 class Structs:
-    def __init__(self, read_string: Callable[[str, str, Place], None]) -> None:
-        self.stack: list[Frame] = []
+    def __init__(self, read_string: Callable[[str, str, Cursor], None]) -> None:
+        self.stack: list[OpenBracket] = []
         self._read_string = read_string
         self._strays = 0
 
     @property
     def size(self) -> int:
         """Roughly, the bytes held."""
-        return sum(frame.size for frame in self.stack)
+        return sum(opened.size for opened in self.stack)
 
-    def feed(self, line: str, at: Place, cut: str = "the line ends inside it") -> None:
+    def feed(self, line: str, cursor: Cursor, cut: str = "the line ends inside it") -> None:
         """Read one line, without trailing space. `cut` is the cause if it ends too early."""
         if self.stack:
             if part := self._continuation(line):
                 self._strays = 0
-                self._read(part, at, cut)
+                self._read(part, cursor, cut)
                 return
             self._strays += 1
-            if self._strays > MAX_STRAYS or _SIGN.search(line):
-                self.close(at, f"cut off before line {at.line}")
+            if self._strays > MAX_STRAYS or _ANY_RECORD_START.search(line):
+                self.close(cursor, f"cut off before line {cursor.line}")
         # `cargo run` quotes the program's source in its warnings.
-        if not self.stack and _SIGN.search(line) and not _SOURCE_CODE.match(line):
-            self._strays, before = 0, len(at.events)
-            self._read(line, at, cut)
-            if not self.stack and len(at.events) == before and (typed := _NOT_JSON.search(line)):
+        if not self.stack and _ANY_RECORD_START.search(line) and not _SOURCE_CODE.match(line):
+            self._strays, before = 0, len(cursor.events)
+            self._read(line, cursor, cut)
+            if (
+                not self.stack
+                and len(cursor.events) == before
+                and (typed := _NOT_JSON.search(line))
+            ):
                 cause = "it is not valid JSON, which needs braces and straight double quotes"
-                at.skip(at.line, f"{typed[1]}: {cause}")
+                cursor.skip(cursor.line, f"{typed[1]}: {cause}")
 
-    def close(self, at: Place, cause: str) -> None:
-        for frame in self.stack:
-            frame.end(at, cause)
+    def close(self, cursor: Cursor, cause: str) -> None:
+        for opened in self.stack:
+            opened.end(cursor, cause)
         self.stack.clear()
 
     def _continuation(self, line: str) -> str | None:
@@ -110,14 +114,14 @@ class Structs:
             return line[brace:]
         return None
 
-    def _read(self, line: str, at: Place, cut: str) -> None:
+    def _read(self, line: str, cursor: Cursor, cut: str) -> None:
         # With no escaped backslash left, a quote is escaped exactly when a backslash precedes it.
         line = line.replace("\\\\", "\\u005c")
         name_at = _names(line)
         stack, position = self.stack, 0
         while position < len(line):
             if not stack:
-                position = self._seek(line, position, name_at, at)
+                position = self._seek(line, position, name_at, cursor)
                 continue
             top = stack[-1]
             between = top.key is None and top.value == ""
@@ -141,66 +145,68 @@ class Structs:
             elif mark == ":":
                 top.colon()
             elif mark in "{[(":
-                self._open(line, position - 1, name_at, at)
+                self._open(line, position - 1, name_at, cursor)
             elif mark == "}" or (mark in "])" and top.bracket != "{"):
-                self._shut(at)
+                self._shut(cursor)
             elif mark == '"' and (string := _string(line, position - 1)):
                 top.add(string)
                 if top.json or not top.kind:
-                    self._look_inside(string, name_at(position) or top.name, at)
+                    self._look_inside(string, name_at(position) or top.name, cursor)
                 position += len(string) - 1
             else:
                 top.add(mark)
         if stack and not next((f for f in reversed(stack) if f.bracket == "{"), stack[-1]).pretty:
-            self.close(at, cut)
+            self.close(cursor, cut)
 
-    def _seek(self, line: str, position: int, name_at: "Names", at: Place) -> int:
+    def _seek(self, line: str, position: int, name_at: "Names", cursor: Cursor) -> int:
         """Outside any bracket: move past the next thing that could hold a record."""
         if not (start := _START.search(line, position)):
             return len(line)
         position = start.start()
         if start[0] == '"':
             if (string := _string(line, position)) and "\\" in string:
-                self._look_inside(string, name_at(position) or at.name, at)
+                self._look_inside(string, name_at(position) or cursor.name, cursor)
                 return position + len(string)
             return position + 1
         kind = _kind(line, position)
         if kind and (plain := _PLAIN[kind].match(line, position)):
-            at.found(kind, plain.groupdict(), at.line, name_at(position) or at.name, loose=False)
+            cursor.found(
+                kind, plain.groupdict(), cursor.line, name_at(position) or cursor.name, loose=False
+            )
             return plain.end()
         if kind or _OBJECT.match(line, position + 1):
-            self._open(line, position, name_at, at)
+            self._open(line, position, name_at, cursor)
         return position + 1
 
-    def _open(self, line: str, position: int, name_at: "Names", at: Place) -> None:
+    def _open(self, line: str, position: int, name_at: "Names", cursor: Cursor) -> None:
         stack, bracket = self.stack, line[position]
         kind = _kind(line, position) if bracket == "{" else None
-        name = name_at(position) or (stack[-1].name if stack else at.name)
-        frame = Frame(bracket, kind, at.line, name)
-        frame.pretty = position == len(line) - 1
+        name = name_at(position) or (stack[-1].name if stack else cursor.name)
+        opened = OpenBracket(bracket, kind, cursor.line, name)
+        opened.pretty = position == len(line) - 1
         if bracket == "[" and stack and stack[-1].key == "epoch_times":
-            frame.numbers = array("d")
-        stack.append(frame)
+            opened.numbers = array("d")
+        stack.append(opened)
         if len(stack) > MAX_NESTING:
-            stack.pop(0).end(at, f"it nests deeper than {MAX_NESTING} brackets")
-        while frame.numbers is not None and self.size > _MAX_SIZE:
-            stack.pop(0).end(at, f"it holds more than {_MAX_SIZE >> 20} MiB")
+            stack.pop(0).end(cursor, f"it nests deeper than {MAX_NESTING} brackets")
+        while opened.numbers is not None and self.size > _MAX_SIZE:
+            stack.pop(0).end(cursor, f"it holds more than {_MAX_SIZE >> 20} MiB")
 
-    def _shut(self, at: Place) -> None:
-        frame = self.stack.pop()
-        frame.end(at)
+    def _shut(self, cursor: Cursor) -> None:
+        opened = self.stack.pop()
+        opened.end(cursor)
         if self.stack:
             parent = self.stack[-1]
-            if frame.numbers is None:
-                parent.add(f"{frame.bracket}…")
+            if opened.numbers is None:
+                parent.add(f"{opened.bracket}…")
             else:
-                parent.add(frame.numbers)
-                parent.problem = parent.problem or frame.problem
+                parent.add(opened.numbers)
+                parent.problem = parent.problem or opened.problem
 
-    def _look_inside(self, string: str, name: str, at: Place) -> None:
+    def _look_inside(self, string: str, name: str, cursor: Cursor) -> None:
         """Loggers put printed text in strings: tracing's JSON does, and so does `{:?}`."""
-        if ("{" in string or "\\n" in string) and _SIGN.search(string):
-            self._read_string(unquote(string), name, at)
+        if ("{" in string or "\\n" in string) and _ANY_RECORD_START.search(string):
+            self._read_string(unquote(string), name, cursor)
 
 
 Names = Callable[[int], str | None]

@@ -11,6 +11,7 @@ import trainstat
 from tests.support import ROOT
 from tests.support.scrape import collect
 from trainstat.integrations.torch import instrument
+from trainstat.registry import store_of
 
 PASSES = "training_forward_duration_seconds_count"
 X = torch.ones(2)
@@ -37,7 +38,7 @@ def test_two_registries_each_see_everything():
     gc.collect(0)
     for scrape in (collect(), collect(other)):
         assert scrape.value(PASSES) == scrape.value("gc_cycles_total") == 1
-    other._clear()
+    store_of(other).clear()
 
 
 def test_it_ends_with_the_exporter_and_can_begin_again():

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from trainstat import catalog
-from trainstat.faults import Faults
+from trainstat.model.values import Changes
 from trainstat.stats import MemoryPoolStats
-from trainstat.values import Changes
+from trainstat.store.faults import Faults
 
 _REQUESTS = "allocation.all.allocated"
 _MISSES = "num_device_alloc"  # `segment.all.allocated` stands still under expandable_segments

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trainstat.integrations.torch.frames import never_compiled
+from trainstat.integrations.torch.dynamo import never_compiled
 
 # Only the newest objects of a generation are looked at, which bounds the cost on a large heap.
 # A cycle that a loop makes at every step is among them.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from torch import distributed
 
 from trainstat import catalog
-from trainstat.values import Changes
+from trainstat.model.values import Changes
 
 
 def read() -> Iterator[tuple[str, Changes]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from trainstat import catalog
-from trainstat.values import Changes
+from trainstat.model.values import Changes
 
 # How the names of two timings end. The backward graph is compiled later, when it first runs.
 _FRAME, _BACKWARD = ".compile_inner", "backward._backward_impl"

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from trainstat import catalog, clock
-from trainstat.integrations.torch.collector import CycleCollector
+from trainstat import catalog
+from trainstat.integrations.torch.garbage import CycleCollector
 from trainstat.integrations.torch.hooks import Hooks
-from trainstat.registry import Registry
+from trainstat.runtime import clock
+from trainstat.store.store import Store
 
 SAMPLE_SECONDS = 0.1  # the shortest time between two passes that are timed on a GPU
 
@@ -27,8 +28,8 @@ def _own_module(model: torch.nn.Module) -> torch.nn.Module:
 
 
 class ForwardTimer:
-    def __init__(self, registry: Registry, name: str) -> None:
-        self._registry, self._name = registry, name
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self._name = store, name
         self._started: float | None = None
         self._sample: _CudaSample | None = None
         self._on_cpu = False
@@ -57,15 +58,13 @@ class ForwardTimer:
             return
         if self._on_cpu:
             seconds = clock.monotonic() - CycleCollector.paused_seconds - started
-            self._registry._channel("update", self._name).add(
-                {catalog.FORWARD_DURATION: (seconds,)}
-            )
+            self._store.channel("update", self._name).add({catalog.FORWARD_DURATION: (seconds,)})
         elif self._sample is not None:
             self._sample.end()
 
     def _start_sample(self, device: torch.device) -> bool:
         if device.type != "cuda":  # the host might time only the launch of its kernels
-            self._registry._faults.warn(f"forward time is not measured on {device.type} devices")
+            self._store.faults.warn(f"forward time is not measured on {device.type} devices")
             return False
         # An event may be neither queried nor timed while a CUDA graph is being captured.
         if torch.cuda.is_current_stream_capturing():
@@ -73,7 +72,7 @@ class ForwardTimer:
         if self._sample is not None and self._sample.ended:
             if (seconds := self._sample.seconds()) is None:
                 return False
-            self._registry._update(self._name, {catalog.FORWARD_DURATION: (seconds,)})
+            self._store.update(self._name, {catalog.FORWARD_DURATION: (seconds,)})
         self._sample = _CudaSample(device)
         return True
 

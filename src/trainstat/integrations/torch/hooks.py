@@ -9,8 +9,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
-from trainstat.faults import Faults
-from trainstat.integrations.torch.frames import never_compiled
+from trainstat.integrations.torch.dynamo import never_compiled
+from trainstat.store.faults import Faults
 
 _TABLES = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks")
 
@@ -32,7 +32,7 @@ class Hooks:
         self._add(module, "register_forward_hook", action)
 
     def guard(self, action: Callable[..., None]) -> Callable[..., None]:
-        """`action` as a hook. It makes few calls: each is slow once a step has cooled the cache."""
+        """`action` as a hook. It makes few calls: the model evicts our code from CPU caches."""
         alive = self._alive
 
         def hook(module: object, args: object = (), more: object = None) -> None:

@@ -6,23 +6,24 @@ from typing import TypeVar
 
 import torch
 
-from trainstat import config, process
 from trainstat.integrations.torch import collectives
 from trainstat.integrations.torch.allocator import Allocator
-from trainstat.integrations.torch.collector import CycleCollector
 from trainstat.integrations.torch.compiler import Compiler
 from trainstat.integrations.torch.forward import ForwardTimer, time_forward
+from trainstat.integrations.torch.garbage import CycleCollector
 from trainstat.integrations.torch.hooks import Hooks
-from trainstat.labels import as_label
-from trainstat.registry import Registry, or_default
+from trainstat.model.labels import as_label
+from trainstat.model.values import Changes
+from trainstat.registry import Registry, store_of
+from trainstat.runtime import config, process
 from trainstat.stats import MemoryPoolStats
-from trainstat.values import Changes
+from trainstat.store.store import Store
 
 Model = TypeVar("Model", bound=torch.nn.Module | None)
 # Polled off the training thread, for what to record under which name.
 Probe = Callable[[], Iterable[tuple[str, MemoryPoolStats | Changes]]]
 
-_monitors: dict[Registry, "Monitor"] = {}
+_monitors: dict[Store, "Monitor"] = {}
 
 
 def instrument(
@@ -40,51 +41,51 @@ def instrument(
     if model is not None and not isinstance(model, torch.nn.Module):
         raise TypeError(f"instrument() takes a torch.nn.Module, not a {type(model).__name__}")
     name = as_label(name, "name")
-    if (monitor := Monitor.of(or_default(registry))) and model is not None:
+    if (monitor := Monitor.of(store_of(registry))) and model is not None:
         hooks = monitor.hooks(name)
-        time_forward(model, ForwardTimer(monitor.registry, name), hooks)
+        time_forward(model, ForwardTimer(monitor.store, name), hooks)
     return model
 
 
 class Monitor:
-    """What is measured for one registry, until the registry is emptied by `close` or a fork."""
+    """What is measured for one store, until it is cleared by `close` or a fork."""
 
     @staticmethod
-    def of(registry: Registry) -> "Monitor | None":
+    def of(store: Store) -> "Monitor | None":
         """The running monitor or else a new one; None in a process that should measure nothing."""
         if config.disabled() or _is_helper_process():
             return None
         for old in [monitor for monitor in _monitors.values() if not monitor.alive()]:
             old._end()
-        if registry not in _monitors:
-            _monitors[registry] = Monitor(registry)
-        return _monitors[registry]
+        if store not in _monitors:
+            _monitors[store] = Monitor(store)
+        return _monitors[store]
 
-    def __init__(self, registry: Registry) -> None:
-        self.registry = registry
-        self._watchers = registry._watchers
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._generation = store.generation
         self._hooks: dict[str, Hooks] = {}
         self._probes: dict[str, Probe] = {
-            "the CUDA allocator": Allocator(registry._faults).read,
+            "the CUDA allocator": Allocator(store.faults).read,
             "torch.compile": Compiler().read,
             "collectives": collectives.read,
         }
-        self._collector = CycleCollector(registry, self.alive)
+        self._collector = CycleCollector(store, self.alive)
         gc.callbacks.append(self._collector.callback)
-        registry.watch(self._poll, name="torch")
+        store.watchers.add(self._poll, "torch")
 
     def alive(self) -> bool:
-        return self.registry._watchers is self._watchers  # emptying a registry replaces them
+        return self.store.generation is self._generation
 
     def hooks(self, name: str) -> Hooks:
         """An empty set of hooks that replaces the previous one of this name."""
         if name in self._hooks:
             self._hooks[name].remove()
-        self._hooks[name] = Hooks(self.registry._faults, self.alive)
+        self._hooks[name] = Hooks(self.store.faults, self.alive)
         return self._hooks[name]
 
     def _end(self) -> None:
-        del _monitors[self.registry]
+        del _monitors[self.store]
         for hooks in self._hooks.values():
             hooks.remove()
         if self._collector.callback in gc.callbacks:
@@ -98,13 +99,13 @@ class Monitor:
             except Exception as error:  # noqa: BLE001 (another version of torch)
                 del self._probes[subject]
                 message = f"cannot measure {subject} in torch {torch.__version__}: {error!r}"
-                self.registry._faults.report("integration", message)
+                self.store.faults.report("integration", message)
                 continue
             for name, reading in readings if self.alive() else ():
                 if isinstance(reading, MemoryPoolStats):
-                    self.registry.record(reading, name)
+                    self.store.record(reading, name)
                 else:
-                    self.registry._update(name, reading)
+                    self.store.update(name, reading)
 
 
 def _is_helper_process() -> bool:

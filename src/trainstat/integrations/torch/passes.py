@@ -1,38 +1,20 @@
 """Running a user's graph pass, and recording what it did."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from trainstat import catalog, clock, config
-from trainstat.adapters import ADAPTERS
+from trainstat import catalog
+from trainstat.adapters import optimization
 from trainstat.integrations.torch import graphs
-from trainstat.labels import as_label
-from trainstat.registry import Registry, or_default
-from trainstat.stats import GraphFreezingStats, OptimizationStats
+from trainstat.model.labels import as_label
+from trainstat.model.values import Changes
+from trainstat.registry import Registry, store_of
+from trainstat.runtime import clock, config
 
 Graph = TypeVar("Graph")
 Result = TypeVar("Result")
-
-# The metrics that are absent when a field could not be measured.
-_OPTIMIZATION = {
-    "nodes_before": (catalog.OPT_NODES_BEFORE, catalog.OPT_NODE_REDUCTION),
-    "nodes_after": (catalog.OPT_NODES_AFTER, catalog.OPT_NODE_REDUCTION),
-    "memory_before": (catalog.OPT_MEMORY_BEFORE, catalog.OPT_MEMORY_REDUCTION),
-    "memory_after": (catalog.OPT_MEMORY_AFTER, catalog.OPT_MEMORY_REDUCTION),
-    "compute_cost_before": (catalog.OPT_COST_BEFORE, catalog.OPT_COMPUTE_REDUCTION),
-    "compute_cost_after": (catalog.OPT_COST_AFTER, catalog.OPT_COMPUTE_REDUCTION),
-    "fused_chains": (catalog.OPT_FUSED,),
-}
-_FREEZING = {
-    "nodes_before": (catalog.FREEZE_NODES_BEFORE, catalog.FREEZE_NODE_REDUCTION),
-    "nodes_after": (catalog.FREEZE_NODES_AFTER, catalog.FREEZE_NODE_REDUCTION),
-    "constants_folded": (catalog.FREEZE_FOLDED,),
-    "training_ops_removed": (catalog.FREEZE_TRAINING_OPS,),
-    "dead_nodes_removed": (catalog.FREEZE_DEAD_NODES,),
-    "memory_savings": (catalog.FREEZE_SAVINGS,),
-}
 
 
 def optimize(
@@ -52,17 +34,9 @@ def optimize(
         example_inputs = (example_inputs,)
     run = _Run("optimize", name, registry, example_inputs)
     result = run.measure(graph_pass, graph, "nodes", "activation_bytes", "flops")
-    fields = {
-        "nodes_before": run.before.get("nodes"),
-        "nodes_after": run.after.get("nodes"),
-        "memory_before": run.before.get("activation_bytes"),
-        "memory_after": run.after.get("activation_bytes"),
-        "compute_cost_before": run.before.get("flops"),
-        "compute_cost_after": run.after.get("flops"),
-        "fused_chains": None,  # only the pass knows
-        "optimization_time_us": round(run.seconds * 1e6),
-    }
-    run.record(OptimizationStats, fields, _OPTIMIZATION)
+    sizes = optimization.gauges(run.both("nodes"), run.both("activation_bytes"), run.both("flops"))
+    # Fused chains stay absent: only the pass knows them.
+    run.record({catalog.OPT_RUNS: 1, catalog.OPT_DURATION: [run.seconds], **sizes})
     return result
 
 
@@ -81,15 +55,19 @@ def freeze(
     result = run.measure(
         freezer, graph, "nodes", "constant_operations", "dropouts", "dead_nodes", "held_bytes"
     )
-    fields = {
-        "nodes_before": run.before.get("nodes"),
-        "nodes_after": run.after.get("nodes"),
-        "constants_folded": run.fall("constant_operations"),
-        "training_ops_removed": run.fall("dropouts"),
-        "dead_nodes_removed": run.fall("dead_nodes"),
-        "memory_savings": run.fall("held_bytes"),
-    }
-    run.record(GraphFreezingStats, fields, _FREEZING)
+    before, after = run.both("nodes")
+    run.record(
+        {
+            catalog.FREEZE_RUNS: 1,
+            catalog.FREEZE_NODES_BEFORE: before,
+            catalog.FREEZE_NODES_AFTER: after,
+            catalog.FREEZE_NODE_REDUCTION: optimization.reduction(before, after),
+            catalog.FREEZE_FOLDED: run.fall("constant_operations"),
+            catalog.FREEZE_TRAINING_OPS: run.fall("dropouts"),
+            catalog.FREEZE_DEAD_NODES: run.fall("dead_nodes"),
+            catalog.FREEZE_SAVINGS: run.fall("held_bytes"),
+        }
+    )
     return result
 
 
@@ -98,37 +76,31 @@ class _Run:
         self, caller: str, name: str, registry: Registry | None, inputs: Sequence[object] | None
     ) -> None:
         self._caller, self._inputs = caller, inputs
-        self._name, self._registry = as_label(name, "name"), or_default(registry)
+        self._name, self._store = as_label(name, "name"), store_of(registry)
         self._enabled = not config.disabled()
 
     def measure(self, action: Callable[[Graph], Result], graph: Graph, *measures: str) -> Result:
         if not callable(action):
             raise TypeError(f"{self._caller}() takes a function first, and then the graph")
-        self.before = self._survey(graph, measures)
+        self._before = self._survey(graph, measures)
         started = clock.monotonic()
         result = action(graph)
         self.seconds = clock.monotonic() - started
         in_place = result is None or isinstance(result, int)  # a flag or a count of changes
-        self.after = self._survey(graph if in_place else _unpacked(result), measures)
+        self._after = self._survey(graph if in_place else _unpacked(result), measures)
         return result
 
-    def fall(self, measure: str) -> int | None:
-        if measure in self.before and measure in self.after:
-            return max(self.before[measure] - self.after[measure], 0)
-        return None
+    def both(self, measure: str) -> tuple[int | None, int | None]:
+        """The measure before and after the pass, each None if it could not be taken."""
+        return self._before.get(measure), self._after.get(measure)
 
-    def record(
-        self,
-        kind: type,
-        fields: Mapping[str, int | None],
-        metrics: Mapping[str, tuple[catalog.Metric, ...]],
-    ) -> None:
-        """Record these stats, less what rests on a field of None, which the types cannot hold."""
+    def fall(self, measure: str) -> int | None:
+        before, after = self.both(measure)
+        return None if before is None or after is None else max(before - after, 0)
+
+    def record(self, changes: Changes) -> None:
         if self._enabled:
-            stats = kind(**{field: value or 0 for field, value in fields.items()})
-            changes, _ = ADAPTERS[kind].fold([stats], None)
-            unknown = [m for field in metrics if fields[field] is None for m in metrics[field]]
-            self._registry._update(self._name, {**changes, **dict.fromkeys(unknown)})
+            self._store.update(self._name, changes)
 
     def _survey(self, graph: object, measures: Sequence[str]) -> dict[str, int]:
         found: dict[str, int] = {}
@@ -142,7 +114,7 @@ class _Run:
                     f"{self._caller}() cannot measure the {measure.replace('_', ' ')} of "
                     f"{self._name!r}: {error!r}"
                 )
-                self._registry._faults.report("integration", message, (self._caller, self._name))
+                self._store.faults.report("integration", message, (self._caller, self._name))
         return found
 
 

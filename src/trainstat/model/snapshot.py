@@ -1,0 +1,57 @@
+"""One rank's metrics at one moment: the only thing that outputs see."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from trainstat import catalog
+from trainstat.catalog import Metric
+from trainstat.model.identity import Identity
+from trainstat.model.values import Histogram
+
+State = Literal["running", "finished", "died"]
+STATES: tuple[State, ...] = ("running", "finished", "died")
+
+Series = tuple[Metric, dict[str, str], float | Histogram]
+
+
+class Sample(Struct, frozen=True, array_like=True):
+    """A series whose labels, beside `run` and `rank`, are not just `name`."""
+
+    metric: str
+    labels: dict[str, str]
+    value: float
+
+
+class Snapshot(Struct, frozen=True):
+    identity: Identity
+    release: str
+    state: State
+    heartbeat: float
+    values: dict[str, dict[str, float | Histogram]]  # by name, then by metric
+    errors: dict[str, int]
+    samples: tuple[Sample, ...] = ()
+
+    def series(self) -> Iterator[Series]:
+        who = self.identity
+        rank = {"run": who.run, "rank": who.rank}
+        for name, values in self.values.items():
+            labels = {**rank, "name": name}
+            for metric, value in values.items():
+                if metric in catalog.METRICS:  # a later release on this node may have more
+                    yield catalog.METRICS[metric], labels, value
+        for sample in self.samples:
+            if sample.metric in catalog.METRICS:
+                yield catalog.METRICS[sample.metric], {**rank, **sample.labels}, sample.value
+
+        info = {**rank, "host": who.host, "version": self.release}
+        if who.world_size:
+            info["world_size"] = who.world_size
+        yield catalog.RANK_INFO, info, 1.0
+        # All three states, because a pushed series that merely stops lives on for five minutes.
+        for state in STATES:
+            yield catalog.RANK_STATE, {**rank, "state": state}, float(state == self.state)
+        yield catalog.RANK_HEARTBEAT, rank, self.heartbeat
+        for kind, count in self.errors.items():
+            yield catalog.ERRORS, {**rank, "kind": kind}, float(count)

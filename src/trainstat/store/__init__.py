@@ -1,0 +1,1 @@
+"""Where recorded items become totals, and the threads that serve them."""
