@@ -11,7 +11,7 @@ import msgspec
 import prometheus_client
 
 from trainstat.node.server import NodeServer
-from trainstat.runtime import process
+from trainstat.runtime import descriptors
 from trainstat.runtime.config import Endpoint
 
 # It forks at once, so that the server is no child of the job, for `os.wait` to find. With -S, a
@@ -34,7 +34,7 @@ def can_launch() -> bool:
 
 def launch(endpoint: Endpoint, listener: socket.socket, lock: FileIO) -> FileIO:
     """Hand over the port. Returns a pipe that gives a byte once the server runs, or else ends."""
-    descriptors = listener.fileno(), lock.fileno()
+    passed = listener.fileno(), lock.fileno()
     packages = (
         os.path.dirname(os.path.dirname(__file__)),
         *msgspec.__path__,
@@ -44,12 +44,12 @@ def launch(endpoint: Endpoint, listener: socket.socket, lock: FileIO) -> FileIO:
     environment = {name: os.environ[name] for name in _KEPT if name in os.environ}
     environment[_SETTINGS] = msgspec.json.encode(endpoint).decode()
     launcher = subprocess.Popen(
-        [sys.executable, "-S", "-c", _CODE, *map(str, descriptors), *folders],
+        [sys.executable, "-S", "-c", _CODE, *map(str, passed), *folders],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         bufsize=0,
         stderr=subprocess.DEVNULL,
-        pass_fds=descriptors,
+        pass_fds=passed,
         cwd="/",
         env=environment,
         start_new_session=True,  # out of reach of Ctrl-C, and of torchrun's signal to the group
@@ -58,7 +58,7 @@ def launch(endpoint: Endpoint, listener: socket.socket, lock: FileIO) -> FileIO:
         launcher.wait(1)  # it takes about 10 ms
     assert isinstance(launcher.stdout, FileIO)
     os.set_blocking(launcher.stdout.fileno(), False)
-    return process.not_inherited(launcher.stdout)
+    return descriptors.not_inherited(launcher.stdout)
 
 
 def serve() -> None:

@@ -8,7 +8,7 @@ from io import FileIO
 from pathlib import Path
 
 from trainstat.node.directory import private
-from trainstat.runtime import process
+from trainstat.runtime import descriptors, process
 
 _TAKEN = (errno.EACCES, errno.EAGAIN)
 _NO_LOCK_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
@@ -29,7 +29,7 @@ process.in_forked_child(_forget_in_child)
 
 
 def _open(path: Path) -> FileIO:
-    return process.not_inherited(FileIO(path, "a+", opener=private))
+    return descriptors.not_inherited(FileIO(path, "a+", opener=private))
 
 
 def is_at(file: FileIO, path: Path) -> bool:

@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler
 
 from prometheus_client.exposition import gzip_accepted
 
-from trainstat.runtime import process
+from trainstat.runtime import descriptors, threads
 from trainstat.runtime.config import Endpoint
 from trainstat.store.faults import Faults, log
 
@@ -35,7 +35,7 @@ def listen(endpoint: Endpoint) -> socket.socket:
     family, *_, address = found[0]
     both = endpoint.host == "::" and socket.has_dualstack_ipv6()
     listener = socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=both)
-    return process.not_inherited(listener)
+    return descriptors.not_inherited(listener)
 
 
 def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
@@ -103,7 +103,7 @@ class HttpServer:
         self._listener.close()
 
     def _accept(self) -> None:
-        process.block_sigpipe()
+        threads.block_sigpipe()
         while not self._closed:
             try:
                 self._admit(self._listener.accept()[0])
@@ -122,7 +122,7 @@ class HttpServer:
             connection = self._tls.wrap_socket(
                 connection, server_side=True, do_handshake_on_connect=False
             )
-        self.connections[process.not_inherited(connection)] = False
+        self.connections[descriptors.not_inherited(connection)] = False
         threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
 
     def _answer(self, connection: socket.socket) -> None:

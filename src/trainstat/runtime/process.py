@@ -2,41 +2,15 @@
 
 import atexit
 import os
-import signal
-import socket
 import sys
 import time
-import weakref
 from collections.abc import Callable
-from io import FileIO
 from types import FrameType
-from typing import TypeVar
-
-Handle = TypeVar("Handle", bound=socket.socket | FileIO)
-
-_handles: weakref.WeakSet[socket.socket | FileIO] = weakref.WeakSet()
 
 
 def in_forked_child(action: Callable[[], None]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=action)
-
-
-def not_inherited(handle: Handle) -> Handle:
-    """Close `handle` in forked children, which would keep a port or a lock beyond our death."""
-    _handles.add(handle)
-    return handle
-
-
-def _close_handles() -> None:
-    for handle in list(_handles):
-        if isinstance(handle, FileIO):
-            handle.close()
-        elif handle.fileno() >= 0:
-            os.close(handle.detach())  # `close` waits for the files that `makefile` handed out
-
-
-in_forked_child(_close_handles)
 
 
 def age() -> float:
@@ -59,15 +33,6 @@ def is_importing_script() -> bool:
     """Whether this is a spawned process that still runs the top level of its parent's script."""
     module = sys.modules.get("multiprocessing.process")
     return hasattr(getattr(module, "_current_process", None), "_inheriting")
-
-
-def block_sigpipe() -> None:
-    """For this thread and those it starts: a peer that hangs up must not kill the job.
-
-    Python ignores the signal, but programs that write to pipes often restore its default.
-    """
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
 
 
 def is_failure(error: BaseException | None) -> bool:

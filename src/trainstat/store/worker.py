@@ -5,7 +5,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from time import monotonic
 
-from trainstat.runtime import process
+from trainstat.runtime import threads
 from trainstat.store.faults import Faults
 
 
@@ -63,7 +63,7 @@ class Worker:
         return 0.0 if since is None else monotonic() - since
 
     def _run(self) -> None:
-        process.block_sigpipe()
+        threads.block_sigpipe()
         last, took = False, 0.0
         while not last:
             tickets = []
