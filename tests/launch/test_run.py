@@ -1,12 +1,14 @@
 import fcntl
 import os
 import random
+import resource
 import select
 import signal
 import struct
 import subprocess
 import sys
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -20,11 +22,11 @@ RUN = [*TRAINSTAT, "run"]
 # Prints the name of each signal that it gets, and ends at SIGUSR2.
 LISTENER = """
 import os, signal
-wanted = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+wanted = signal.valid_signals()
 signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
 os.write(1, b"ready %dx%d\\n" % tuple(os.get_terminal_size() if os.isatty(1) else (0, 0)))
 while (number := signal.sigwait(wanted)) != signal.SIGUSR2:
-    os.write(1, number.name.encode() + b"\\n")
+    os.write(1, f"{getattr(number, 'name', number)}\\n".encode())
 """
 
 
@@ -35,6 +37,21 @@ def sh(script, *options):
 def finish(process, data=None):
     out, err = process.communicate(data, timeout=120)
     return process.returncode, out, err
+
+
+def listen(spawn, **options):
+    process = spawn([*RUN, sys.executable, "-c", LISTENER], bufsize=0, **options)
+    process.stdout.readline()
+    return process
+
+
+def child_of(process, mark):
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    return next(int(pid) for pid in children if mark in Path(f"/proc/{pid}/cmdline").read_text())
+
+
+def is_stopped(pid):
+    return "State:\tT" in Path(f"/proc/{pid}/status").read_text()
 
 
 def test_bytes_pass_through_both_streams_and_nothing_is_added(spawn, tmp_path):
@@ -121,13 +138,110 @@ def test_it_pushes_otlp(spawn, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_each_signal_arrives_once_whether_sent_to_us_or_to_the_group(spawn, send):
-    process = spawn([*RUN, sys.executable, "-c", LISTENER], bufsize=0)
+    process = listen(spawn)
+    names = "INT TERM HUP USR1 INT XCPU ABRT PWR VTALRM PROF SYS RTMIN RTMAX WINCH CONT INT"
+    for name in names.split():
+        send(process.pid, getattr(signal, f"SIG{name}"))
+        assert process.stdout.readline().decode() == f"SIG{name}\n"
+    process.send_signal(signal.SIGUSR2)
+    assert finish(process) == (0, b"", b"")
+
+
+def test_group_signals_that_merge_in_a_slow_witness_are_not_passed_on(spawn):
+    slow = (
+        "from trainstat.cli import main; from trainstat.launch import witness; "
+        "witness._PROGRAM = 'import os; os.read(os.open(\"gate\", 0), 1)' + witness._PROGRAM; "
+        "main()"
+    )
+    os.mkfifo(gate := Path(os.environ["TRAINSTAT_DIR"], "gate"))
+    command = [sys.executable, "-c", slow, "run", sys.executable, "-c", LISTENER]
+    process = spawn(command, bufsize=0, cwd=gate.parent)
     process.stdout.readline()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGINT):
-        send(process.pid, number)
+    for _ in range(3):
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.stdout.readline() == b"SIGINT\n"
+    gate.write_text("open")
+    for number in (signal.SIGTERM, signal.SIGINT):  # and the next one to us alone is not lost
+        process.send_signal(number)
         assert process.stdout.readline().decode() == f"{number.name}\n"
     process.send_signal(signal.SIGUSR2)
     assert finish(process) == (0, b"", b"")
+
+
+def test_a_group_that_was_stopped_goes_on_when_we_are_continued(spawn):
+    process = listen(spawn)
+    members = process.pid, child_of(process, "ready"), child_of(process, "sigpending")
+    os.killpg(process.pid, signal.SIGSTOP)
+    wait_for(lambda: all(map(is_stopped, members)))
+    process.send_signal(signal.SIGCONT)
+    assert process.stdout.readline() == b"SIGCONT\n"
+    process.send_signal(signal.SIGUSR2)
+    assert finish(process) == (0, b"", b"")
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_ctrl_z_stops_us_only_if_it_stops_the_program(send):
+    program = (
+        "import os, signal as s; s.pthread_sigmask(s.SIG_BLOCK, stop := [s.SIGTSTP])\n"
+        "os.write(1, b'ready\\n'); s.sigwait(stop); os.write(1, b'caught\\n'); input()\n"
+        "s.pthread_sigmask(s.SIG_UNBLOCK, stop); os.write(1, b'default\\n'); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    # A group in our own session, as a shell makes it: the kernel stops no orphaned group.
+    command = [*RUN, sys.executable, "-c", program]
+    with subprocess.Popen(command, preexec_fn=os.setpgrp, **pipes) as process:
+        try:
+            process.stdout.readline()
+            send(process.pid, signal.SIGTSTP)
+            assert process.stdout.readline() == b"caught\n"
+            process.stdin.write(b"\n")
+            assert process.stdout.readline() == b"default\n"
+            send(process.pid, signal.SIGTSTP)
+            assert os.WSTOPSIG(os.waitpid(process.pid, os.WUNTRACED)[1]) == signal.SIGTSTP
+            assert is_stopped(child_of(process, "ready"))
+            send(process.pid, signal.SIGCONT)
+            assert finish(process, b"\n")[0] == 0
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_ignored_and_blocked_signals_are_inherited_and_cost_no_status(spawn):
+    def prepare():
+        for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGUSR1])
+
+    command = ["grep", "-hE", "^Sig(Blk|Ign)", "/proc/self/status", "/absent"]
+    bare = finish(spawn(command, preexec_fn=prepare))
+    assert bare[0] == 2
+    assert finish(spawn([*RUN, *command], preexec_fn=prepare)) == bare
+
+
+def test_a_program_that_handles_a_signal_which_we_were_told_to_ignore_gets_it(spawn):
+    process = listen(spawn, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN))
+    process.send_signal(signal.SIGINT)
+    assert process.stdout.readline() == b"SIGINT\n"
+
+
+@pytest.mark.parametrize(("own", "status"), [(0, 1), (3, 3)])
+def test_output_that_cannot_be_written_is_a_failure_but_ends_nothing(spawn, own, status):
+    with open("/dev/full", "w") as full:
+        found, _, err = finish(spawn(sh(f"seq 99999; echo went on >&2; exit {own}"), stdout=full))
+        assert finish(spawn(sh(f"echo lost >&2; exit {own}"), stderr=full))[0] == status
+    assert (found, sorted(err.decode().splitlines())) == (
+        status,
+        ["trainstat: cannot write the program's output: No space left on device", "went on"],
+    )
+
+
+def test_output_past_the_file_size_limit_is_a_failure(spawn, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+
+    with open(tmp_path / "out", "w") as out:
+        status, _, err = finish(spawn([*RUN, "seq", "99999"], stdout=out, preexec_fn=limit))
+    assert (status, b"File too large" in err) == (1, True)
 
 
 def test_a_signal_that_was_ignored_stays_ignored(spawn):

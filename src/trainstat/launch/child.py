@@ -3,7 +3,7 @@
 import os
 import resource
 import signal
-import subprocess
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -75,7 +75,10 @@ def fill_standard_streams() -> None:
 
 
 def run(command: Sequence[str], ranks: Ranks) -> int:
-    """Return the child's status as `subprocess` gives it. OSError if it cannot be started."""
+    """Return the child's status as `subprocess` gives it. OSError if it cannot be started.
+
+    The child cannot know that we failed to write its output, so its 0 then becomes 1.
+    """
     reader = _Reader(ranks)
     # After `2>&1`, and on a terminal, one channel keeps the order in which the two were written.
     joined = os.path.samestat(os.fstat(1), os.fstat(2))
@@ -84,19 +87,18 @@ def run(command: Sequence[str], ranks: Ranks) -> int:
     forwarder, status = Forwarder(), None
     try:
         # It keeps our stdin, process group and other descriptors, such as make's jobserver.
-        child = subprocess.Popen(
+        child = forwarder.spawn(
             command, stdout=relays[0].inlet, stderr=relays[-1].inlet, close_fds=False
         )
         for relay in relays:
             relay.start()
-        forwarder.start(child, lambda: any([relay.resize() for relay in relays]))  # noqa: C419
-        status = child.wait()
+        status = forwarder.wait(child, lambda: any([r.resize() for r in relays]))  # noqa: C419
         forwarder.release()  # our own reader may never take the rest
         for relay in relays:
             relay.child_ended()
         for relay in relays:
             relay.join()
-        return status
+        return status or int(any(relay.lost_output for relay in relays))
     finally:
         forwarder.stop()
         reader.finish()
@@ -118,4 +120,9 @@ def end_like(status: int) -> NoReturn:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
         status = 128 - status  # still here as a container's first process
+    try:
+        if sys.stderr:
+            sys.stderr.flush()
+    except OSError:
+        sys.stderr = None  # or Python ends with 120, for a warning of ours that it cannot write
     raise SystemExit(status)

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from trainstat.store.faults import log
+
 _CHUNK = 1 << 16
 _TICK = 0.1
 # Once the child has ended: the most that is waited for, and read, from what it left running.
@@ -24,6 +26,7 @@ class Relay:
         self._target, self._tap = target, tap
         self._terminal = os.isatty(target)
         self._outlet, self.inlet = self._open()
+        self.lost_output = False
         self._child_ended = False
         self._thread = threading.Thread(target=self._run, daemon=True)
         self.resize()
@@ -101,6 +104,9 @@ class Relay:
                 select.select([], [self._target], [])
             except ConnectionError:
                 return False
-            except OSError:  # a full disk or a lost terminal is no reason to kill a job
+            except OSError as error:  # a full disk or a lost terminal is no reason to kill a job
+                if not self.lost_output:
+                    log.warning("trainstat: cannot write the program's output: %s", error.strerror)
+                self.lost_output = True
                 break
         return True
