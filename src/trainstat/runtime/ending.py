@@ -1,0 +1,117 @@
+"""What this process knows of its own end before it comes. Nothing here raises or blocks."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from trainstat.model.ending import Ending, of_status, settle
+from trainstat.model.labels import MAX_LENGTH
+from trainstat.runtime import clock, process
+
+# Gloo, NCCL and the rendezvous store tell of a lost peer only in the text of a RuntimeError.
+# A read error counts only with a peer's address, since a file can have one too.
+_PEER_GONE = re.compile(
+    r"connection (closed|reset) by (remote )?peer|(read error|writev?) \[[^]]*\]:\d"
+    r"|socket (unexpectedly )?closed|ncclRemoteError|remote process exit"
+    r"|failed to recv, got 0 bytes",
+    re.IGNORECASE,
+)
+_MAX_CHAIN = 20
+
+# The first sign of each kind: "failure", "stop" and "exit".
+_signs: dict[str, Ending] = {}
+# Called after each change, on the thread that made it.
+listeners: list[Callable[[], object]] = []
+
+
+def failing(error: BaseException | None) -> None:
+    """The rank began to fail now. That is void if it trains on, or ends well."""
+    with suppress(Exception):
+        if (ending := of_error(error)).state == "died":
+            note("failure", ending)
+
+
+def stopping() -> None:
+    """The program has caught SIGTERM and will end because of it, perhaps with status 0."""
+    note("stop", Ending("died", "stopped", "SIGTERM", clock.wall()))
+
+
+def note(kind: str, ending: Ending) -> None:
+    if _signs.setdefault(kind, ending) is ending:
+        _tell()
+
+
+def retract(kind: str) -> None:
+    if _signs.pop(kind, None):
+        _tell()
+
+
+def sign(kind: str) -> Ending | None:
+    return _signs.get(kind)
+
+
+def stepped(time: float) -> None:
+    """A step ended at `time`, so the rank has survived any failure before it."""
+    if (failure := sign("failure")) and failure.time and failure.time < time:
+        retract("failure")
+
+
+def forget() -> None:
+    _signs.clear()
+
+
+def so_far() -> Ending | None:
+    """What to report if the process is killed now: the earliest sign of trouble."""
+    return next((sign for sign in [*_signs.values()] if sign.reason != "completed"), None)
+
+
+def conclude(outcome: Ending) -> Ending:
+    """The rank's ending, given how its code finally came out."""
+    ended_well = outcome.state == "finished" and outcome.reason != "unknown"
+    return settle(sign("stop") if ended_well else so_far(), outcome)
+
+
+def of_error(error: BaseException | None) -> Ending:
+    """The ending of a rank that `error` leaves, now."""
+    now = clock.wall()
+    if error is None or isinstance(error, GeneratorExit):
+        return of_status(0, now)
+    if isinstance(error, SystemExit):
+        code = error.code
+        ending = of_status(code % 256 if isinstance(code, int) else int(code is not None), now)
+    else:
+        ending = Ending("died", "exception", type(error).__name__[:MAX_LENGTH], now)
+    if any(isinstance(link, KeyboardInterrupt) for link in _chain(error)):
+        return Ending(ending.state, "stopped", "SIGINT", now)
+    return replace(ending, by_peer=ending.state == "died" and any(map(_lost_peer, _chain(error))))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_MAX_CHAIN):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ if error.__cause__ is not None else error.__context__
+
+
+def _lost_peer(error: BaseException) -> bool:
+    # Not OSError: a reset while downloading data is this rank's own trouble. Not `str(error)`
+    # either, which would run the job's code.
+    texts = (text for text in error.args if isinstance(text, str))
+    return isinstance(error, RuntimeError) and any(map(_PEER_GONE.search, texts))
+
+
+def _tell() -> None:
+    for listener in [*listeners]:
+        with suppress(Exception):
+            listener()
+
+
+def _forget_in_child() -> None:
+    forget()
+    listeners.clear()
+
+
+process.in_forked_child(_forget_in_child)
