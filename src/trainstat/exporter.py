@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from collections.abc import Iterable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from trainstat.model.snapshot import State
 from trainstat.outputs.reporter import Reporter
 from trainstat.registry import Registry, store_of
-from trainstat.runtime import config, process
+from trainstat.runtime import config, forks, process, threads
 from trainstat.runtime.config import PathLike
 from trainstat.store.store import Store
 from trainstat.store.worker import Worker
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 CLOSE_SECONDS = 2.0  # the most that `close`, or the end of the program, waits for its outputs
 
 _running: dict[Store, "Exporter"] = {}
-_starting = threading.RLock()
+_starting = threads.RLock()
 _exit_hook_pid: int | None = None
 
 
@@ -61,11 +60,13 @@ class Exporter:
             if not target:
                 store.faults.warn("serving is off and no OTLP endpoint is set: nothing is exported")
         elif endpoint.port and os.name == "posix":
+            from trainstat.node import network
             from trainstat.node.publisher import Publisher
             from trainstat.node.starter import ServerStarter
 
+            endpoint = network.settle(endpoint)
             self._workers.append(Publisher(reporter, endpoint))
-            self._workers.append(ServerStarter(endpoint, store.faults, mode == "thread"))
+            self._workers.append(ServerStarter(reporter, endpoint, mode == "thread"))
             self._port = endpoint.port
         elif server := http.serve_alone(endpoint, routes(reporter.series), store.faults):
             self._server, self._port = server, server.port
@@ -160,7 +161,8 @@ def start(
     store = store_of(registry)
     if config.disabled():
         return Exporter()
-    with _starting:
+    # A child that was forked in the middle of our imports would hang on them, or get half a module.
+    with _starting, forks.postponed(10):
         if store not in _running:
             _running[store] = Exporter._open(store, arguments)
             _close_at_exit()
@@ -184,7 +186,7 @@ def _close_at_exit() -> None:
 
 def _forget_in_child() -> None:
     global _starting
-    _starting = threading.RLock()
+    _starting = threads.RLock()
     while _running:
         _running.popitem()[1]._reporter = None
 

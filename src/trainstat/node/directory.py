@@ -5,6 +5,7 @@
     idle-ID.lock    held by a process that has started but has no data yet
     port.lock       held by whoever has, or is about to have, the port
     serve.lock      held by an operator's `trainstat serve`, to which others give way
+    ID.network      held by a server that a rank started, and named for the network it listens in
 
 Different releases meet here, so these names and their meaning never change.
 """
@@ -39,7 +40,8 @@ class Published(_Header):
 
 
 def path_of(endpoint: Endpoint) -> Path:
-    return Path(endpoint.directory, f"trainstat-{os.geteuid()}-{endpoint.port}")
+    name = f"trainstat-{os.geteuid()}-{endpoint.port}"
+    return Path(endpoint.directory, f"{name}-{endpoint.network}" if endpoint.network else name)
 
 
 def prepare(directory: Path) -> None:
@@ -47,11 +49,20 @@ def prepare(directory: Path) -> None:
     try:
         mode = check(directory)
     except FileNotFoundError:
-        directory.parent.mkdir(0o700, parents=True, exist_ok=True)
+        _create_shared(directory.parent, 0o1777)  # like /tmp: each user has a directory in it
         directory.mkdir(0o700, exist_ok=True)
         mode = check(directory)
     if mode & 0o077:
         directory.chmod(mode & 0o700)
+
+
+def _create_shared(path: Path, mode: int) -> None:
+    """Create what is missing of `path` so that other users can reach it, whatever our umask."""
+    if not path.exists():
+        _create_shared(path.parent, 0o755)
+        with suppress(FileExistsError):
+            path.mkdir()
+            path.chmod(mode)
 
 
 def check(directory: Path) -> int:

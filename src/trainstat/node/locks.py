@@ -3,12 +3,13 @@
 import errno
 import fcntl
 import os
-import threading
+from contextlib import closing
 from io import FileIO
 from pathlib import Path
 
 from trainstat.node.directory import private
-from trainstat.runtime import descriptors, process
+from trainstat.runtime import forks, process, threads
+from trainstat.runtime.descriptors import Descriptor
 
 _TAKEN = (errno.EACCES, errno.EAGAIN)
 _NO_LOCK_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
@@ -16,28 +17,20 @@ _NO_LOCK_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
 # A `lockf` lock belongs to the process, which cannot see it by asking and loses it on closing any
 # descriptor of the file. So we keep a list of our own, and never open a file that is on it.
 _ours: dict[Path, "Lock"] = {}
-_mutex = threading.RLock()
+_mutex = threads.RLock()
 
 
 def _forget_in_child() -> None:
     global _mutex
-    _mutex = threading.RLock()
+    _mutex = threads.RLock()
     _ours.clear()
 
 
 process.in_forked_child(_forget_in_child)
 
 
-def _open(path: Path) -> FileIO:
-    return descriptors.not_inherited(FileIO(path, "a+", opener=private))
-
-
-def is_at(file: FileIO, path: Path) -> bool:
-    """Whether `path` still names this file. A lock on a deleted file keeps nobody out."""
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), path.lstat())
-    except FileNotFoundError:
-        return False
+def _open(path: Path) -> Descriptor:
+    return Descriptor(private(str(path), os.O_RDWR | os.O_CREAT | os.O_APPEND))
 
 
 class Lock:
@@ -45,12 +38,12 @@ class Lock:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._file: FileIO | None = None
+        self._file: Descriptor | None = None
 
     def hold(self) -> bool:
-        """Take the lock, or take it again if its file was deleted. False if another has it."""
+        """Take the lock, or take it again if its file was deleted or closed. False if taken."""
         with _mutex:
-            if self._file and is_at(self._file, self.path):
+            if self._file and self._file.is_at(self.path):
                 return True
             self.release()
             if _is_ours(self.path):
@@ -58,7 +51,7 @@ class Lock:
             file = _open(self.path)
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if is_at(file, self.path):
+                if file.is_at(self.path):
                     self._file, _ours[self.path] = file, self
             except OSError as error:
                 if error.errno not in _TAKEN:
@@ -74,14 +67,14 @@ class Lock:
                 self._file = None
                 if _ours.get(self.path) is self:
                     del _ours[self.path]
-                with file:
-                    if delete and is_at(file, self.path):
+                with closing(file):
+                    if delete and file.is_at(self.path):
                         self.path.unlink(missing_ok=True)
 
 
 def _is_ours(path: Path) -> bool:
     lock = _ours.get(path)
-    return bool(lock and lock._file and is_at(lock._file, path))
+    return bool(lock and lock._file and lock._file.is_at(path))
 
 
 def is_held(path: Path) -> bool:
@@ -98,14 +91,16 @@ def is_held(path: Path) -> bool:
         return False
 
 
-def take_port_lock(directory: Path) -> FileIO | None:
+def take_port_lock(directory: Path) -> Descriptor | None:
     """Take `port.lock`. It is an `flock`, so that it can go to a server along with the socket."""
-    file = _open(directory / "port.lock")
+    with forks.postponed():  # until a child would know to close it
+        file = _open(directory / "port.lock")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         file.close()
         if error.errno in _TAKEN:
             return None
+        error.filename = str(directory)  # a file system without locks, say
         raise
     return file

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from trainstat.model.identity import Identity
 from trainstat.node import directory
 from trainstat.node.locks import Lock
 from trainstat.outputs.reporter import Reporter
+from trainstat.runtime import threads
 from trainstat.runtime.config import Endpoint
 from trainstat.store.worker import Worker
 
@@ -43,8 +43,8 @@ class Publisher(Worker):
             self._idle.release(delete=True)
         except OSError as error:
             message = (
-                f"cannot publish to {self._directory}: {error}. This rank is not up to date at "
-                "/metrics until that is mended; TRAINSTAT_DIR chooses another place"
+                f"cannot publish to {self._directory}: {error}. Until that is mended, /metrics "
+                "may show old values, or one rank alone; TRAINSTAT_DIR chooses another place"
             )
             self.faults.report("publish", message, key="publish")
             return False
@@ -83,7 +83,7 @@ class Publisher(Worker):
 
 def _hold_soon(lock: Lock) -> bool:
     for _ in range(5):
-        time.sleep(0.02)
+        threads.sleep(0.02)
         if lock.hold():
             return True
     return False

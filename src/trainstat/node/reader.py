@@ -1,7 +1,6 @@
 """The server's side of the node directory: read every rank, and clear away those long gone."""
 
 import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +13,7 @@ from trainstat import catalog
 from trainstat.model.snapshot import Series, Snapshot
 from trainstat.node import directory
 from trainstat.node.locks import Lock, is_held
+from trainstat.runtime import threads
 from trainstat.store.faults import log
 
 MAX_LINGERING = 128
@@ -43,7 +43,7 @@ class Reader:
         self._directory, self._linger = path, linger
         self._files: dict[str, _File] = {}
         self._skipped = 0
-        self._scanning = threading.Lock()
+        self._scanning = threads.Lock()
 
     def series(self) -> Iterator[Series]:
         for snapshot in self.snapshots():

@@ -1,29 +1,26 @@
 """The node's server: every snapshot in the directory, on one port."""
 
-import socket
-import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from io import FileIO
+from queue import Empty
 
-from trainstat.node import directory
-from trainstat.node.locks import Lock, is_at, is_held, take_port_lock
+from trainstat.node import directory, network, signature
+from trainstat.node.locks import Lock, is_held, take_port_lock
 from trainstat.node.reader import Reader
 from trainstat.outputs import http
 from trainstat.outputs.routes import routes
+from trainstat.runtime import threads
 from trainstat.runtime.config import DEFAULT_LINGER, Endpoint
+from trainstat.runtime.descriptors import Descriptor
+from trainstat.store.faults import log
 
 TICK_SECONDS = 0.5
 _HANDOVER_SECONDS = 5.0
 _RETURN_SECONDS = 3.0  # in which live ranks come back to a directory that someone deleted
 
 
-def describe(endpoint: Endpoint) -> str:
-    """The settings that decide who can reach the server. It keeps them in `port.lock`."""
-    return f"{endpoint.url()} {'with' if endpoint.token else 'without'} a token"
-
-
-def take_port(endpoint: Endpoint) -> tuple[socket.socket, FileIO] | None:
+def take_port(endpoint: Endpoint) -> tuple[Descriptor, Descriptor] | None:
     """Take the port and its lock. None if a server of this directory has them; else OSError."""
     if (lock := take_port_lock(directory.path_of(endpoint))) is None:
         return None
@@ -32,14 +29,8 @@ def take_port(endpoint: Endpoint) -> tuple[socket.socket, FileIO] | None:
     except OSError:
         lock.close()
         raise
-    _sign(lock, endpoint)
+    signature.write(lock, endpoint)
     return listener, lock
-
-
-def _sign(lock: FileIO, endpoint: Endpoint) -> None:
-    with suppress(OSError):  # a full disk is no reason not to serve
-        lock.truncate(0)
-        lock.write(describe(endpoint).encode())
 
 
 class NodeServer:
@@ -52,8 +43,8 @@ class NodeServer:
     def __init__(
         self,
         endpoint: Endpoint,
-        listener: socket.socket,
-        lock: FileIO,
+        listener: Descriptor,
+        lock: Descriptor,
         operator: Lock | None = None,
     ) -> None:
         self._endpoint, self._lock, self._operator = endpoint, lock, operator
@@ -63,7 +54,11 @@ class NodeServer:
         self._reader = Reader(self._directory, DEFAULT_LINGER if linger is None else linger)
         self._http = http.HttpServer(listener, endpoint, routes(self._reader.series))
         self._stay_until = 0.0
-        self._stopping = threading.Event()
+        self._stopping: threads.SimpleQueue[None] = threads.SimpleQueue()
+        # An operator who shares the directory with containers means to serve them.
+        self._sign_of_life = operator or Lock(network.marker(self._directory))
+        with suppress(OSError):
+            self._sign_of_life.hold()
 
     @classmethod
     def for_operator(cls, endpoint: Endpoint) -> "NodeServer":
@@ -74,11 +69,14 @@ class NodeServer:
         if not operator.hold():
             raise OSError(f"another `trainstat serve` already serves port {endpoint.port}")
         problem = f"the trainstat server on port {endpoint.port} does not respond; is it stopped?"
+        earlier = signature.read(path)
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while time.monotonic() < deadline:
             try:
                 if taken := take_port(endpoint):
                     http.announce(endpoint, taken[0])
+                    if warning := signature.downgrade(earlier, signature.of(endpoint)):
+                        log.warning("trainstat: %s", warning)
                     return cls(endpoint, *taken, operator)
             except OSError as error:
                 problem = http.port_problem(endpoint, error)
@@ -87,15 +85,22 @@ class NodeServer:
         operator.release(delete=True)
         raise OSError(problem)
 
-    def run(self) -> None:
+    def run(self, until: Callable[[], bool] = lambda: False) -> None:
         try:
-            while not self._stopping.wait(TICK_SECONDS) and self._wanted():
+            while not self._stopped_within(TICK_SECONDS) and self._wanted() and not until():
                 pass
         finally:
             self._leave()
 
     def stop(self) -> None:
-        self._stopping.set()
+        self._stopping.put(None)
+
+    def _stopped_within(self, seconds: float) -> bool:
+        try:
+            self._stopping.get(timeout=seconds)
+        except Empty:
+            return False
+        return True
 
     def _wanted(self) -> bool:
         with suppress(OSError):
@@ -109,22 +114,21 @@ class NodeServer:
 
     def _keep_locks(self) -> None:
         directory.prepare(self._directory)
-        if self._operator:
-            self._operator.hold()
-        if not is_at(self._lock, self._directory / "port.lock"):
+        self._sign_of_life.hold()
+        if not self._lock.is_at(self._directory / "port.lock"):
             self._stay_until = time.monotonic() + _RETURN_SECONDS
             if lock := take_port_lock(self._directory):
                 self._lock.close()
                 self._lock = lock
-                _sign(lock, self._endpoint)
+                signature.write(lock, self._endpoint)
 
     def _leave(self) -> None:
         self._http.close()  # first, so that whoever gets the lock next finds the port free
         with suppress(OSError):
-            if is_at(self._lock, self._directory / "port.lock"):
+            if self._lock.is_at(self._directory / "port.lock"):
                 (self._directory / "port.lock").unlink()
         self._lock.close()
         with suppress(OSError):
-            if self._operator:
-                self._operator.release(delete=True)
+            self._sign_of_life.release(delete=True)
+            network.sweep(self._directory)
             self._directory.rmdir()  # only if empty

@@ -1,16 +1,18 @@
 """Every rank keeps checking that the node has a server, and starts one if it has none."""
 
-import socket
-import threading
-from contextlib import suppress
-from io import FileIO
+import os
+from collections.abc import Callable
+from contextlib import closing
 
-from trainstat.node import daemon, directory
-from trainstat.node.locks import is_held
-from trainstat.node.server import TICK_SECONDS, NodeServer, describe, take_port
+from trainstat.node import daemon, directory, network, signature
+from trainstat.node.locks import is_held, take_port_lock
+from trainstat.node.server import TICK_SECONDS, NodeServer, take_port
 from trainstat.outputs import http
+from trainstat.outputs.reporter import Reporter
+from trainstat.outputs.routes import routes
+from trainstat.runtime import threads
 from trainstat.runtime.config import DEFAULT_HOST, Endpoint
-from trainstat.store.faults import Faults
+from trainstat.runtime.descriptors import Descriptor
 from trainstat.store.worker import Worker
 
 # For a moment, a server that is leaving or whose directory was deleted looks like another program.
@@ -20,14 +22,16 @@ _REFUSALS_BEFORE_WARNING = 4
 class ServerStarter(Worker):
     interval = TICK_SECONDS
 
-    def __init__(self, endpoint: Endpoint, faults: Faults, in_thread: bool) -> None:
-        super().__init__("serve", faults)
+    def __init__(self, reporter: Reporter, endpoint: Endpoint, in_thread: bool) -> None:
+        super().__init__("serve", reporter.faults)
+        self._reporter, self._in_thread = reporter, in_thread
         self._endpoint, self._directory = endpoint, directory.path_of(endpoint)
-        self._in_thread = in_thread or not daemon.can_launch()
-        self._launched: FileIO | None = None
-        self._own: tuple[NodeServer, threading.Thread] | None = None
+        self._launched: Descriptor | None = None
+        self._own: tuple[NodeServer, Callable[[float], bool]] | None = None  # with its `join`
+        self._alone: http.HttpServer | None = None
         self._announce = True
         self._refusals, self._problem = 0, ""
+        self._served_as = ""  # the signature of the latest server that we saw
 
     def start(self) -> None:
         self._attempt(self.job)  # so that the port accepts connections when `start` returns
@@ -36,40 +40,54 @@ class ServerStarter(Worker):
 
     def job(self) -> bool:
         self._check_launch()
+        if self._own and not self._own[1](0):
+            return True
         try:
             directory.prepare(self._directory)
-        except OSError:
-            return False  # the publisher reports it
-        try:
+            self._check_protection()
+            if self._alone and not self._can_share():
+                return True
+            self._stop_serving_alone()
             if not is_held(self._directory / "serve.lock") and (taken := take_port(self._endpoint)):
                 self._serve(*taken)
+                self._check_protection()
+            elif network.served_elsewhere(self._directory):
+                return self._refused(network.problem(self._directory, self._endpoint))
             else:
                 self._compare_settings()
         except OSError as error:
-            if error.filename:  # the directory again, not the port
-                return False
-            self._refusals += 1
-            self._problem = http.port_problem(self._endpoint, error)
-            if self._refusals >= _REFUSALS_BEFORE_WARNING:
-                self.faults.report("serve", self._problem, key="serve")
-            return False
+            if error.filename or not error.errno:  # the directory, which the publisher reports
+                return self._serve_alone()
+            return self._refused(http.port_problem(self._endpoint, error))
         self._refusals = 0
         return True
 
     def finish(self) -> None:
         if self._refusals:  # a job too short to have been warned
             self.faults.warn(self._problem, key="serve")
+        self._stop_serving_alone()
         if self._own:
-            server, thread = self._own
+            server, join = self._own
             server.stop()
-            thread.join()
+            join(-1)
         if self._launched:
             self._launched.close()
 
-    def _serve(self, listener: socket.socket, lock: FileIO) -> None:
+    def _refused(self, problem: str) -> bool:
+        self._refusals, self._problem = self._refusals + 1, problem
+        if self._refusals >= _REFUSALS_BEFORE_WARNING:
+            self.faults.report("serve", problem, key="serve")
+        return False
+
+    def _serve(self, listener: Descriptor, lock: Descriptor) -> None:
         if self._announce:
             http.announce(self._endpoint, listener)
-        if not self._in_thread:
+        if not signature.read(self._directory) and not any(self._directory.glob("*.json")):
+            # The disk is full and no rank got a snapshot in, so the node's server would show none.
+            lock.close()
+            self._alone = http.HttpServer(listener, self._endpoint, routes(self._reporter.series))
+            return
+        if not self._in_thread and daemon.can_launch():
             try:
                 self._launched = daemon.launch(self._endpoint, listener, lock)
             except (OSError, UnicodeError) as error:
@@ -79,30 +97,64 @@ class ServerStarter(Worker):
                 lock.close()
                 return
         server = NodeServer(self._endpoint, listener, lock)
-        self._own = server, threading.Thread(target=server.run, name="trainstat-node", daemon=True)
-        self._own[1].start()
+        self._own = server, threads.start(server.run, "trainstat-node")
+
+    def _serve_alone(self) -> bool:
+        """Without a directory, serve this rank from a thread, unless another has the port."""
+        if self._alone is None:
+            try:
+                listener = http.listen(self._endpoint)
+            except OSError:
+                return False
+            if self._announce:
+                http.announce(self._endpoint, listener)
+            self._alone = http.HttpServer(listener, self._endpoint, routes(self._reporter.series))
+        return True
+
+    def _can_share(self) -> bool:
+        """Whether the directory takes data again, or an operator's server wants the port."""
+        if is_held(self._directory / "serve.lock"):
+            return True
+        if (lock := take_port_lock(self._directory)) is None:
+            return False
+        with closing(lock):
+            return signature.write(lock, self._endpoint)
+
+    def _stop_serving_alone(self) -> None:
+        if self._alone:
+            self._alone.close()
+            self._alone = None
 
     def _check_launch(self) -> None:
-        answer: bytes | None = self._launched.read(1) if self._launched else None
-        if self._launched and answer is not None:
-            self._launched.close()
-            self._launched = None
-            if not answer:
+        if self._launched is None:
+            return
+        try:
+            if not os.read(self._launched.fileno(), 1):
                 self._fall_back("it ended at once")
+        except BlockingIOError:
+            return
+        except OSError:
+            pass  # the job has closed the pipe, which says nothing about the server
+        self._launched.close()
+        self._launched = None
 
     def _fall_back(self, cause: str) -> None:
         self._in_thread = True
         self.faults.warn(f"cannot start a server process ({cause}), so a thread serves instead")
 
+    def _check_protection(self) -> None:
+        if current := signature.read(self._directory):
+            earlier, self._served_as = self._served_as, current
+            if problem := signature.downgrade(earlier, current):
+                self.faults.warn(problem, key="downgrade")
+
     def _compare_settings(self) -> None:
         """Tell a rank that asked for an address, TLS or a token that it is not getting them."""
-        ours = self._endpoint
-        if ours.host != DEFAULT_HOST or ours.token or ours.tls_cert:
-            with suppress(OSError):
-                theirs = (self._directory / "port.lock").read_text(errors="replace")
-                if theirs and theirs != describe(ours):
-                    self.faults.warn(
-                        f"this node is already served at {theirs}, not {describe(ours)}. Give "
-                        "every job on a port the same settings, or choose another TRAINSTAT_PORT",
-                        key="settings",
-                    )
+        ours, theirs = self._endpoint, signature.read(self._directory)
+        asked = ours.host != DEFAULT_HOST or ours.token or ours.tls_cert
+        if asked and theirs and theirs != signature.of(ours):
+            self.faults.warn(
+                f"this node is already served at {theirs}, not {signature.of(ours)}. Give "
+                "every job on a port the same settings, or choose another TRAINSTAT_PORT",
+                key="settings",
+            )

@@ -5,37 +5,51 @@ import gzip
 import hmac
 import ipaddress
 import logging
+import selectors
 import socket
 import ssl
 import sys
-import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
+from time import monotonic
 
-from prometheus_client.exposition import gzip_accepted
+from msgspec.structs import replace
+from prometheus_client.exposition import choose_encoder, gzip_accepted
 
-from trainstat.runtime import descriptors, threads
+from trainstat.outputs.sharing import Shared
+from trainstat.runtime import forks, threads
 from trainstat.runtime.config import Endpoint
+from trainstat.runtime.descriptors import Descriptor
 from trainstat.store.faults import Faults, log
 
 MAX_CONNECTIONS = 64
 IDLE_SECONDS = 10
+_GRACE_SECONDS = 0.5  # for a client to send its request, before it may lose its place to another
+_POLL_SECONDS = 0.5
 
-# By path: given the `Accept` header, returns a body and its content type.
+# By path: given the `Accept` header, returns a body and its content type. Requests that negotiate
+# the same metrics format may share one call.
 Routes = Mapping[str, Callable[[str], tuple[bytes, str]]]
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"  # noqa: E501
 _TEXT = "text/plain; charset=utf-8"
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # needs no descriptor
 
 
-def listen(endpoint: Endpoint) -> socket.socket:
+def listen(endpoint: Endpoint) -> Descriptor:
     found = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
     family, *_, address = found[0]
     both = endpoint.host == "::" and socket.has_dualstack_ipv6()
-    listener = socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=both)
-    return descriptors.not_inherited(listener)
+    with forks.postponed():  # until a child would know to close it
+        listener = socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=both)
+        return Descriptor(listener.detach())
+
+
+def _address(listener: Descriptor) -> tuple[str, int]:
+    with listener.as_socket() as bound:
+        host, port = bound.getsockname()[:2]
+    return host, port
 
 
 def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
@@ -53,9 +67,9 @@ def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
     return context
 
 
-def announce(endpoint: Endpoint, listener: socket.socket) -> None:
+def announce(endpoint: Endpoint, listener: Descriptor) -> None:
     """Say where to look. Logging hides INFO by default, so this line goes to stderr itself."""
-    address, port = listener.getsockname()[:2]
+    address, port = _address(listener)
     url = endpoint.url(port)
     message = f"trainstat: metrics at {url}/metrics, status page at {url}/"
     if ipaddress.ip_address(address).is_loopback:
@@ -85,54 +99,91 @@ def serve_alone(endpoint: Endpoint, routes: Routes, faults: Faults) -> "HttpServ
 
 
 class HttpServer:
-    """A thread per connection. At the limit, a new connection replaces the oldest idle one."""
+    """A thread per connection. At the limit, a new connection replaces one that has stalled."""
 
-    def __init__(self, listener: socket.socket, endpoint: Endpoint, routes: Routes) -> None:
-        self.port: int = listener.getsockname()[1]
+    def __init__(self, listener: Descriptor, endpoint: Endpoint, routes: Routes) -> None:
+        self.port = _address(listener)[1]
         self.routes, self.token = routes, endpoint.token
-        self.connections: dict[socket.socket, bool] = {}  # oldest first: has it sent its request?
+        self.shared = {path: Shared[tuple[bytes, str]]() for path in routes}
+        self.connections: dict[Descriptor, float] = {}  # from when each counts as stalled
+        self._endpoint = replace(endpoint, port=self.port)
         self._listener, self._tls = listener, tls_context(endpoint)
         self._closed = False
-        listener.settimeout(1)  # for the systems where `shutdown` does not wake `accept`
-        threading.Thread(target=self._accept, name="trainstat-http", daemon=True).start()
+        self._join = threads.start(self._run, "trainstat-http")
 
     def close(self) -> None:
         self._closed = True
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        _shut_down(self._listener)
+        self._join(2 * _POLL_SECONDS)
 
-    def _accept(self) -> None:
-        threads.block_sigpipe()
+    def _run(self) -> None:
         while not self._closed:
             try:
-                self._admit(self._listener.accept()[0])
-            except TimeoutError:
-                pass
+                if not self._listener.is_ours():  # the job has closed it
+                    self._listener.close()
+                    self._listener = listen(self._endpoint)
+                with _Selector() as selector:
+                    selector.register(self._listener.fileno(), selectors.EVENT_READ)
+                    waiting = selector.select(_POLL_SECONDS)
+                if waiting and not self._closed:
+                    self._make_room()
+                    self._accept()
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
-                time.sleep(0.01)
+                threads.sleep(0.05)
+        self._listener.close()
 
-    def _admit(self, connection: socket.socket) -> None:
-        if len(others := self.connections.copy()) >= MAX_CONNECTIONS:
-            idlest = min(others, key=others.__getitem__)
-            self.connections.pop(idlest, None)
-            with suppress(OSError):
-                socket.socket.shutdown(idlest, socket.SHUT_RDWR)  # beneath TLS, which is in use
-        if self._tls:  # the handshake happens on the connection's own thread
-            connection = self._tls.wrap_socket(
-                connection, server_side=True, do_handshake_on_connect=False
-            )
-        self.connections[descriptors.not_inherited(connection)] = False
-        threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
+    def _make_room(self) -> None:
+        while len(others := self.connections.copy()) >= MAX_CONNECTIONS and not self._closed:
+            slowest = min(others, key=others.__getitem__)
+            if others[slowest] > monotonic():
+                threads.sleep(0.01)
+            else:
+                self.connections.pop(slowest, None)
+                _shut_down(slowest)
 
-    def _answer(self, connection: socket.socket) -> None:
+    def _accept(self) -> None:
+        with self._listener.as_socket() as listener:
+            listener.setblocking(False)
+            connection = Descriptor(listener.accept()[0].detach())
+        self.connections[connection] = monotonic() + _GRACE_SECONDS
         try:
-            _Handler(connection, ("", 0), self)  # type: ignore[arg-type]
+            threads.start(lambda: self._answer(connection), "trainstat-answer")
+        except RuntimeError:
+            self._drop(connection)
+            raise
+
+    def _answer(self, connection: Descriptor) -> None:
+        try:
+            with connection.as_socket() as plain:
+                if self._tls is None:
+                    _Handler(plain, connection, self)
+                else:
+                    self._answer_securely(plain, connection, self._tls)
         except (OSError, ValueError):
             pass  # the client left, stalled, or speaks another protocol
         finally:
-            self.connections.pop(connection, None)
-            connection.close()
+            self._drop(connection)
+
+    def _answer_securely(
+        self, plain: socket.socket, connection: Descriptor, context: ssl.SSLContext
+    ) -> None:
+        if type(context) is not ssl.SSLContext:  # gevent has come since, and needs its own kind
+            context = self._tls = tls_context(self._endpoint) or context
+        secure = context.wrap_socket(plain, server_side=True, do_handshake_on_connect=False)
+        try:
+            _Handler(secure, connection, self)
+        finally:
+            secure.detach()
+
+    def _drop(self, connection: Descriptor) -> None:
+        self.connections.pop(connection, None)
+        connection.close()
+
+
+def _shut_down(descriptor: Descriptor) -> None:
+    """Wake the thread that waits on a socket. That thread closes it."""
+    with suppress(OSError), descriptor.as_socket() as borrowed:
+        borrowed.shutdown(socket.SHUT_RDWR)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -140,16 +191,27 @@ class _Handler(BaseHTTPRequestHandler):
     server_version, sys_version = "trainstat", ""
     timeout = IDLE_SECONDS
 
+    def __init__(self, client: socket.socket, descriptor: Descriptor, server: HttpServer) -> None:
+        self._descriptor = descriptor
+        super().__init__(client, ("", 0), server)  # type: ignore[arg-type]
+
     def do_GET(self) -> None:
-        if self.connection in self.server.connections:
-            self.server.connections[self.connection] = True
         path = self.path.partition("?")[0]
         if path == "/healthz":
             self._reply(200, b"ok\n")
         elif not self._authorised():
             self._reply(401, b"This endpoint needs its token.\n")
-        elif route := self.server.routes.get(path):
-            self._reply(200, *route(self._header("Accept")))
+        elif path in self.server.routes:
+            accept, compress = (
+                self._header("Accept"),
+                gzip_accepted(self._header("Accept-Encoding")),
+            )
+            self._allow(IDLE_SECONDS)
+            body, content_type = self.server.shared[path].get(
+                (choose_encoder(accept)[1], compress), lambda: self._render(path, accept, compress)
+            )
+            self._allow(4 * _GRACE_SECONDS)
+            self._reply(200, body, content_type, compressed=compress)
         else:
             known = ", ".join(["/healthz", *self.server.routes])
             self._reply(404, f"Not found. Try one of {known}\n".encode())
@@ -158,6 +220,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *arguments: object) -> None:
         """Keep requests out of the job's output."""
+
+    def send_response(self, code: int, message: str | None = None) -> None:
+        self._descriptor.fileno()  # raises if the job has closed it while we waited
+        super().send_response(code, message)
+
+    def _allow(self, seconds: float) -> None:
+        """Keep this connection's place for so long, even if others are waiting."""
+        if self._descriptor in self.server.connections:
+            self.server.connections[self._descriptor] = monotonic() + seconds
+
+    def _render(self, path: str, accept: str, compress: bool) -> tuple[bytes, str]:
+        body, content_type = self.server.routes[path](accept)
+        return gzip.compress(body, compresslevel=1) if compress else body, content_type
 
     def _header(self, name: str) -> str:
         return self.headers.get(name, "")
@@ -174,13 +249,14 @@ class _Handler(BaseHTTPRequestHandler):
                 return False
         return hmac.compare_digest(offered, self.server.token.encode())
 
-    def _reply(self, status: int, body: bytes, content_type: str = _TEXT) -> None:
+    def _reply(
+        self, status: int, body: bytes, content_type: str = _TEXT, *, compressed: bool = False
+    ) -> None:
         self.send_response(status)
         if status == 401:
             self.send_header("WWW-Authenticate", 'Bearer realm="trainstat"')
             self.send_header("WWW-Authenticate", 'Basic realm="trainstat"')
-        if gzip_accepted(self._header("Accept-Encoding")):
-            body = gzip.compress(body, compresslevel=1)
+        if compressed:
             self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))

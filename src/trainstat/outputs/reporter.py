@@ -1,6 +1,5 @@
 """Turns a store into snapshots of a rank."""
 
-import threading
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
@@ -9,7 +8,7 @@ from trainstat import catalog
 from trainstat.model.identity import Identity
 from trainstat.model.snapshot import Sample, Series, Snapshot, State
 from trainstat.model.values import Histogram, Labelled, metric_of
-from trainstat.runtime import clock, launcher, process
+from trainstat.runtime import clock, launcher, process, threads
 from trainstat.store.faults import Faults
 from trainstat.store.store import RANK, Store
 from trainstat.version import __version__
@@ -40,7 +39,7 @@ class Reporter:
         self.store, self._run, self._rank = store, run, rank
         self._in_worker = process.is_worker()  # a fork server is one only while it imports
         self._final: _Reading | None = None
-        self._resolving = threading.Lock()
+        self._resolving = threads.Lock()
 
     @property
     def faults(self) -> Faults:

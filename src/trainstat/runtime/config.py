@@ -29,6 +29,7 @@ class Endpoint(Struct, frozen=True):
     token: str | None
     tls_cert: str | None
     tls_key: str | None
+    network: str = ""  # set if another network's server has the usual node directory
 
     def url(self, port: int | None = None) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host

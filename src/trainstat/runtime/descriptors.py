@@ -1,30 +1,97 @@
-"""The files and sockets that we keep open inside a job."""
+"""The files and sockets that we keep open inside a job, which may close them at any time.
 
+After an `os.closerange`, one of our numbers can name a file of the job's. A file or socket object
+would go on using that number, and close it when collected.
+"""
+
+import errno
 import os
 import socket
-import weakref
-from io import FileIO
-from typing import TypeVar
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from trainstat.runtime.process import in_forked_child
+from trainstat.runtime import process
 
-Handle = TypeVar("Handle", bound=socket.socket | FileIO)
-
-_handles: weakref.WeakSet[socket.socket | FileIO] = weakref.WeakSet()
+_open: set["Descriptor"] = set()
 
 
-def not_inherited(handle: Handle) -> Handle:
-    """Close `handle` in forked children, which would keep a port or a lock beyond our death."""
-    _handles.add(handle)
-    return handle
+class Descriptor:
+    """Takes over a descriptor, and uses it only while it names the same file.
+
+    Forked children close it, since they would keep a port or a lock beyond our death.
+    """
+
+    def __init__(self, number: int) -> None:
+        self._number = _move_up(number)
+        self._identity = _identify(self._number)
+        _open.add(self)
+
+    def is_ours(self) -> bool:
+        try:
+            return self in _open and _identify(self._number) == self._identity
+        except OSError:
+            return False
+
+    def fileno(self) -> int:
+        """The number, for use at once. OSError if we or the job have closed it."""
+        if not self.is_ours():
+            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+        return self._number
+
+    def is_at(self, path: os.PathLike[str]) -> bool:
+        """Whether this is still open, and `path` still names its file."""
+        try:
+            status = os.lstat(path)
+        except FileNotFoundError:
+            return False
+        return self.is_ours() and (status.st_dev, status.st_ino) == self._identity
+
+    @contextmanager
+    def as_socket(self) -> Iterator[socket.socket]:
+        """A socket object for this thread alone, since gevent ties each to the one that made it."""
+        borrowed = socket.socket(fileno=self.fileno())
+        try:
+            yield borrowed
+        finally:
+            borrowed.detach()
+
+    def close(self) -> None:
+        ours = self.is_ours()
+        with suppress(KeyError, OSError):
+            _open.remove(self)
+            if ours:
+                socket.close(self._number)  # as `os.close`, but also for Windows's sockets
 
 
-def _close_handles() -> None:
-    for handle in list(_handles):
-        if isinstance(handle, FileIO):
-            handle.close()
-        elif handle.fileno() >= 0:
-            os.close(handle.detach())  # `close` waits for the files that `makefile` handed out
+if sys.platform == "win32":  # where a socket is no descriptor, so `os.closerange` spares it
+
+    def _move_up(number: int) -> int:
+        return number
+
+    def _identify(number: int) -> tuple[int, int]:
+        return 0, number
+
+else:
+    import fcntl
+    import resource
+
+    def _move_up(number: int) -> int:
+        """New files get the lowest free number. Up here, the job's next will not get ours."""
+        try:
+            lowest = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024) // 2
+            return fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, lowest)
+        finally:
+            os.close(number)
+
+    def _identify(number: int) -> tuple[int, int]:
+        status = os.fstat(number)
+        return status.st_dev, status.st_ino
 
 
-in_forked_child(_close_handles)
+def _close_all() -> None:
+    for descriptor in [*_open]:
+        descriptor.close()
+
+
+process.in_forked_child(_close_all)

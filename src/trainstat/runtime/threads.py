@@ -1,6 +1,64 @@
-"""The threads that we run inside a job."""
+"""Threads and locks of the operating system, also in a job that gevent has patched.
 
+As greenlets, ours would stand still while the job computes, and hold it up while they wait for a
+disk. Whatever two of our threads share must come from here, and not from `threading` or `queue`.
+"""
+
+import _thread
 import signal
+import threading
+from _queue import SimpleQueue
+from collections.abc import Callable
+from importlib.machinery import BuiltinImporter
+from importlib.util import module_from_spec
+from types import BuiltinFunctionType
+from typing import TYPE_CHECKING
+
+__all__ = ["Lock", "RLock", "SimpleQueue", "block_sigpipe", "sleep", "start"]
+
+if TYPE_CHECKING:
+    _native = _thread
+else:  # a second instance of the built-in module, which nobody has patched
+    _native = module_from_spec(BuiltinImporter.find_spec("_thread"))
+    BuiltinImporter.exec_module(_native)
+
+Lock = _native.allocate_lock
+RLock = _native.RLock
+
+
+def start(target: Callable[[], object], name: str) -> Callable[[float], bool]:
+    """Run `target` on a daemon thread. Returns a function that waits some seconds for its end."""
+    running = Lock()
+    running.acquire()
+
+    def run() -> None:
+        block_sigpipe()
+        try:
+            target()
+        finally:
+            running.release()
+
+    def run_listed() -> None:
+        run()
+        # If gevent came meanwhile, this thread has a new id. `threading` is about to take that id
+        # off its list, and prints a KeyError unless this call has put it there.
+        threading.current_thread()
+
+    def join(seconds: float) -> bool:
+        if ended := running.acquire(timeout=seconds):
+            running.release()
+        return ended
+
+    if isinstance(_thread.start_new_thread, BuiltinFunctionType):
+        threading.Thread(target=run_listed, name=name, daemon=True).start()
+    else:
+        _native.start_new_thread(run, ())
+    return join
+
+
+def sleep(seconds: float) -> None:
+    with (lock := Lock()):
+        lock.acquire(timeout=seconds)
 
 
 def block_sigpipe() -> None:

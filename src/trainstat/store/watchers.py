@@ -1,9 +1,9 @@
 """Polling `watch` sources, each on its own thread, so that a hung one holds up nothing else."""
 
-import threading
 from collections.abc import Callable
 from time import monotonic
 
+from trainstat.runtime import threads
 from trainstat.stats import MemoryPoolStats, ProfilingStats
 from trainstat.store.faults import Faults
 from trainstat.store.worker import Worker
@@ -20,7 +20,7 @@ class Watchers:
     def __init__(self, record: Record, faults: Faults) -> None:
         self._record, self._faults = record, faults
         self._watchers: list[_Watcher] = []  # oldest first
-        self._lock = threading.RLock()  # never held while a source runs
+        self._lock = threads.RLock()  # never held while a source runs
 
     def add(self, source: Source, name: str) -> None:
         watcher = _Watcher(source, name, self._deliver, self._faults)

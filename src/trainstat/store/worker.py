@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import Empty
 from time import monotonic
 
 from trainstat.runtime import threads
@@ -18,7 +18,7 @@ class Ticket:
     def __init__(self, *, last: bool) -> None:
         self.last = last
         self.succeeded = False
-        self.pending = threading.Lock()
+        self.pending = threads.Lock()
         self.pending.acquire()
 
     def wait(self, deadline: float) -> bool:
@@ -35,7 +35,7 @@ class Worker:
     def __init__(self, name: str, faults: Faults) -> None:
         self.faults = faults
         self._name = f"trainstat-{name}"
-        self._requests: SimpleQueue[Ticket] = SimpleQueue()
+        self._requests: threads.SimpleQueue[Ticket] = threads.SimpleQueue()
         self._busy_since: float | None = None
 
     def job(self) -> bool:
@@ -48,7 +48,7 @@ class Worker:
     def start(self) -> None:
         # A daemon, so that a job stuck on a dead disk or a silent peer cannot hold up exit.
         try:
-            threading.Thread(target=self._run, name=self._name, daemon=True).start()
+            threads.start(self._run, self._name)
         except RuntimeError as error:
             self.faults.report("internal", f"cannot start the thread {self._name}: {error}")
 
@@ -63,7 +63,6 @@ class Worker:
         return 0.0 if since is None else monotonic() - since
 
     def _run(self) -> None:
-        threads.block_sigpipe()
         last, took = False, 0.0
         while not last:
             tickets = []
