@@ -116,6 +116,14 @@ COLLECTIVE_SEQUENCE = _gauge("training_collective_sequence", "Collectives that t
 RANK_INFO = _gauge("rank_info", "Always 1; the labels describe the process.", ("host", "world_size", "version"))
 RANK_STATE = _gauge("rank_state", "1 for the rank's state (running, finished or died), 0 for the other two.", ("state",))
 RANK_HEARTBEAT = _gauge("rank_heartbeat_timestamp_seconds", "Unix time at which the rank last reported.", ())
+RANK_START = _gauge("rank_start_timestamp_seconds", "Unix time at which the rank's life began.", ())
+RANK_PID = _gauge("rank_pid", "The rank's process id, as the process itself sees it.", ())
+RANK_CPU = _counter("rank_cpu_seconds", "CPU time of the rank's process and its workers.", ())
+RANK_MEMORY = _gauge("rank_memory_bytes", "Resident memory of the rank's process, plus the private memory of its workers.", ())
+RANK_MEMORY_LIMIT = _gauge("rank_memory_limit_bytes", "The tightest limit of the rank's cgroups, or else the machine's memory. Other ranks may share it.", ())
+RANK_EXIT_INFO = _gauge("rank_exit_info", "1 once the rank has ended; the labels say how.", ("reason", "detail"))
+RANK_EXIT_TIME = _gauge("rank_exit_timestamp_seconds", "Unix time at which the rank ended, or at which its failure began.", ())
+RANK_EXIT_BY_PEER = _gauge("rank_exit_caused_by_peer", "Once the rank has ended: 1 if its exception says that another rank went away, else 0.", ())
 
 ERRORS = _counter("exporter_errors", "Faults that trainstat absorbed, by kind.", ("kind",))
 # fmt: on

@@ -1,27 +1,34 @@
 """`start`, and the handle that it returns."""
 
+import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
 
-from trainstat.model.snapshot import State
+from trainstat.model.ending import Ending, State
 from trainstat.outputs.reporter import Reporter
+from trainstat.outputs.subjects import StartedProcess, Subject
 from trainstat.registry import Registry, store_of
-from trainstat.runtime import config, forks, process, threads
-from trainstat.runtime.config import PathLike
-from trainstat.store.store import Store
-from trainstat.store.worker import Worker
+from trainstat.runtime import config, ending, exits, forks, process, threads
+from trainstat.runtime.config import Endpoint, PathLike
+from trainstat.store.faults import log
+from trainstat.store.store import DEFAULT, Store
+from trainstat.store.worker import Ticket, Worker
 
 if TYPE_CHECKING:
+    from trainstat.node.publisher import Publisher
     from trainstat.outputs.http import HttpServer
 
 CLOSE_SECONDS = 2.0  # the most that `close`, or the end of the program, waits for its outputs
+_SECONDS_PER_RANK = 0.1
 
 _running: dict[Store, "Exporter"] = {}
 _starting = threads.RLock()
-_exit_hook_pid: int | None = None
+_automatic: "Exporter | None" = None
+_may_start_automatically = True
+_on_start: list[Callable[[Store], object]] = []
 
 
 class Exporter:
@@ -30,32 +37,39 @@ class Exporter:
     def __init__(self, reporter: Reporter | None = None) -> None:
         self._reporter = reporter  # None when disabled or closed
         self._workers: list[Worker] = []
+        self._publisher: Publisher | None = None
         self._server: HttpServer | None = None
         self._port: int | None = None
         self._arguments: dict[str, object] = {}
-        # A retry runs inside `except`. Only the id, since a traceback keeps its tensors alive.
-        self._handled_at_start = id(sys.exc_info()[1])
+        # A retry runs inside `except`, and has not failed by that exception. We cannot keep it,
+        # since its traceback keeps tensors alive, and another may get its id. So we mark it.
+        self._mark = os.urandom(8)
+        if reporter and (handled := sys.exc_info()[1]) is not None:
+            vars(handled).setdefault("_trainstat_handled", []).append(self._mark)
 
     @classmethod
-    def _open(cls, store: Store, arguments: dict[str, Any]) -> "Exporter":
+    def _open(cls, store: Store, arguments: dict[str, Any], subject: Subject) -> "Exporter":
         """Check the settings, and start the outputs that they ask for."""
         # Imported here to keep `import trainstat` quick. OpenTelemetry loads only if used.
         from trainstat.outputs import http, otlp_config
         from trainstat.outputs.routes import routes
 
         settings = {**arguments}
-        names = config.run_and_rank(settings.pop("run"), settings.pop("rank"))
-        mode = config.serve_mode(settings.pop("serve"))
-        target = otlp_config.target(settings.pop("otlp_endpoint"))
+        names = config.run_and_rank(settings.pop("run", None), settings.pop("rank", None))
+        mode = config.serve_mode(settings.pop("serve", None))
+        target = otlp_config.target(settings.pop("otlp_endpoint", None))
         endpoint = config.endpoint(**settings)
         http.tls_context(endpoint)  # a bad certificate raises now, not in the server
 
-        self = cls(reporter := Reporter(store, *names))
+        self = cls(reporter := Reporter(store, *names, subject))
         self._arguments = arguments
         if target:
             from trainstat.outputs.otlp import Pusher
 
             self._workers.append(Pusher(reporter, target))
+        if _automatic:  # only now that the settings are known to be good
+            named = any(arguments.get(n) is not None for n in ("run", "rank", "otlp_endpoint"))
+            _automatic._withdraw(endpoint, renamed=named)
         if mode == "off":
             if not target:
                 store.faults.warn("serving is off and no OTLP endpoint is set: nothing is exported")
@@ -65,13 +79,14 @@ class Exporter:
             from trainstat.node.starter import ServerStarter
 
             endpoint = network.settle(endpoint)
-            self._workers.append(Publisher(reporter, endpoint))
-            self._workers.append(ServerStarter(reporter, endpoint, mode == "thread"))
+            self._publisher = Publisher(reporter, endpoint)
+            self._workers += [self._publisher, ServerStarter(reporter, endpoint, mode == "thread")]
             self._port = endpoint.port
         elif server := http.serve_alone(endpoint, routes(reporter.series), store.faults):
             self._server, self._port = server, server.port
         for worker in self._workers:
             worker.start()
+        _running[store] = self
         return self
 
     @property
@@ -87,8 +102,12 @@ class Exporter:
         if (reporter := self._reporter) is None:
             return True
         reporter.store.watchers.poll(patience=min(timeout / 2, 1.0))
+        reporter.subject.refresh()
         tickets = [worker.request() for worker in self._workers]
-        return all(ticket.wait(deadline) for ticket in tickets)
+        delivered = all(ticket.wait(deadline) for ticket in tickets)
+        if self._publisher:
+            self._publisher.wait_until_watched(deadline)
+        return delivered
 
     def close(self) -> None:
         """Deliver the last values, stop, and empty the registry for a later `start`.
@@ -96,32 +115,66 @@ class Exporter:
         The rank ends as finished, or as died if an exception is in flight.
         """
         error = sys.exc_info()[1]
-        self.__exit__(None, None if id(error) == self._handled_at_start else error, None)
+        is_old = error is not None and self._mark in vars(error).get("_trainstat_handled", ())
+        self.__exit__(None, None if is_old else error, None)
 
     def __enter__(self) -> "Exporter":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        close_all([self], "died" if process.is_failure(error) else "finished")
+        if error is None and (outcome := exits.outcome()):  # closed by an exit handler
+            close_all([self], ending.conclude(outcome), exiting=True)
+        else:
+            close_all([self], ending.conclude(ending.of_error(error)))
+
+    def _stop(self) -> dict[Worker, Ticket]:
+        """Ask the outputs for their last run."""
+        tickets = {worker: worker.request(last=True) for worker in self._workers}
+        if self._server:
+            self._server.close()
+        return tickets
+
+    def _withdraw(self, successor: Endpoint, *, renamed: bool) -> None:
+        """Leave no rank behind, and the store as it is."""
+        global _automatic
+        _automatic = None
+        reporter, self._reporter = self._reporter, None
+        if reporter is None:
+            return
+        deadline = monotonic() + CLOSE_SECONDS
+        del _running[reporter.store]
+        reporter.withdraw(renamed=renamed)
+        for ticket in self._stop().values():
+            ticket.wait(deadline)
+        reporter.subject.leave()
+        if self._publisher:
+            self._publisher.wait_for_port(successor, deadline)
 
 
-def close_all(exporters: Iterable[Exporter], state: State) -> None:
-    """Close several exporters within one deadline."""
+def close_all(exporters: Iterable[Exporter], how: Ending | State, *, exiting: bool = False) -> None:
+    """Close several exporters within one deadline. `exiting` says that the process ends too."""
+    close_each([(exporter, how) for exporter in exporters], exiting=exiting)
+
+
+def close_each(endings: list[tuple[Exporter, Ending | State]], *, exiting: bool = False) -> None:
     deadline = monotonic() + CLOSE_SECONDS
-    tickets = []
-    for exporter in exporters:
+    # Hundreds of ranks made from text share one interpreter, and each has a last file to write.
+    patience = _SECONDS_PER_RANK * (len(endings) - 1)
+    publishers = {exporter._publisher for exporter, _ in endings}
+    tickets: dict[Worker, Ticket] = {}
+    for exporter, how in endings:
         reporter, exporter._reporter = exporter._reporter, None
         if reporter is None:
             continue
         del _running[reporter.store]
         reporter.store.watchers.poll(patience=CLOSE_SECONDS / 4)
-        reporter.end(state)
+        if not exiting:
+            reporter.subject.process = None
+        reporter.end(how if isinstance(how, Ending) else Ending(how, "unknown"))
         reporter.store.clear()
-        tickets += [worker.request(last=True) for worker in exporter._workers]
-        if exporter._server:
-            exporter._server.close()
-    for ticket in tickets:
-        ticket.wait(deadline)
+        tickets |= exporter._stop()
+    for worker, ticket in tickets.items():
+        ticket.wait(deadline + patience if worker in publishers else deadline)
 
 
 def start(
@@ -161,32 +214,93 @@ def start(
     store = store_of(registry)
     if config.disabled():
         return Exporter()
+    global _may_start_automatically
     # A child that was forked in the middle of our imports would hang on them, or get half a module.
     with _starting, forks.postponed(10):
-        if store not in _running:
-            _running[store] = Exporter._open(store, arguments)
-            _close_at_exit()
-        first = _running[store]._arguments
-        if changed := [n for n, value in arguments.items() if value not in (None, first[n])]:
-            store.faults.warn(
-                f"already started, so start() ignored {', '.join(changed)}; "
-                "close() the exporter first to change settings"
-            )
-        return _running[store]
+        _may_start_automatically = False
+        if (running := _running.get(store)) and running is not _automatic:
+            first = running._arguments
+            if changed := [n for n, value in arguments.items() if value not in (None, first[n])]:
+                store.faults.warn(
+                    f"already started, so start() ignored {', '.join(changed)}; "
+                    "close() the exporter first to change settings"
+                )
+            return running
+        exporter = _start_here(store, arguments)
+        callbacks = [*_on_start]
+    for callback in callbacks:
+        _call(callback, store)
+    return exporter
 
 
-def _close_at_exit() -> None:
-    global _exit_hook_pid
-    if _exit_hook_pid != os.getpid():
-        _exit_hook_pid = os.getpid()
-        process.at_exit(
-            lambda failed: close_all([*_running.values()], "died" if failed else "finished")
-        )
+def start_automatically() -> None:
+    """Export the default registry, quietly, until the program calls `start`. This never raises.
+
+    Only a process's first call counts, and none after a `start`.
+    """
+    global _automatic, _may_start_automatically
+    if not _may_start_automatically:
+        return
+    with _starting, forks.postponed(10):
+        if not _may_start_automatically:
+            return
+        _may_start_automatically = False
+        level = log.level
+        log.setLevel(max(level, logging.WARNING))  # no start-up line
+        try:
+            if not config.disabled():
+                _automatic = _start_here(DEFAULT, {})
+        except Exception as error:  # noqa: BLE001
+            DEFAULT.faults.warn(f"this process is not exported: {error}")
+        finally:
+            log.setLevel(level)
+
+
+def on_start(callback: Callable[[Store], object]) -> None:
+    """Call `callback` with the store of each exporter that the program has started or starts."""
+    with _starting:
+        _on_start.append(callback)
+        stores = [store for store, exporter in _running.items() if exporter is not _automatic]
+    for store in stores:
+        _call(callback, store)
+
+
+def start_for(subject: Subject, store: Store, arguments: dict[str, Any]) -> Exporter:
+    """Export a rank that is not this process. The caller must close it."""
+    if config.disabled():
+        return Exporter()
+    with _starting:
+        return Exporter._open(store, arguments, subject)
+
+
+def _start_here(store: Store, arguments: dict[str, Any]) -> Exporter:
+    if not _running:
+        ending.forget()  # what befell an earlier run in this process
+    exporter = Exporter._open(store, arguments, StartedProcess(store))
+    exits.at_exit(_close_at_exit, _note_abrupt_exit)
+    return exporter
+
+
+def _call(callback: Callable[[Store], object], store: Store) -> None:
+    try:
+        callback(store)
+    except Exception as error:  # noqa: BLE001
+        store.faults.report("internal", f"a callback of start() failed: {error!r}")
+
+
+def _close_at_exit(outcome: Ending) -> None:
+    close_all([*_running.values()], ending.conclude(outcome), exiting=True)
+
+
+def _note_abrupt_exit(outcome: Ending) -> None:
+    for exporter in [*_running.values()]:
+        if exporter._publisher:
+            exporter._publisher.exit_now(ending.conclude(outcome))
 
 
 def _forget_in_child() -> None:
-    global _starting
-    _starting = threads.RLock()
+    global _starting, _automatic, _may_start_automatically
+    _starting, _automatic, _may_start_automatically = threads.RLock(), None, True
     while _running:
         _running.popitem()[1]._reporter = None
 

@@ -13,6 +13,7 @@ from tests.support.scrape import Scrape, collect
 from trainstat import catalog
 from trainstat.adapters import loop
 from trainstat.outputs import reporter
+from trainstat.runtime.usage import Usage
 from trainstat.store.store import DEFAULT
 
 GOLDEN = Path(__file__).with_name("golden.prom")
@@ -36,6 +37,9 @@ def test_a_whole_scrape_matches_the_golden_file(clock, monkeypatch):
     monkeypatch.setattr(loop, "peak_memory", lambda: 2**30)
     monkeypatch.setattr("socket.gethostname", lambda: "node-1")
     monkeypatch.setattr(reporter, "__version__", "1.2.3")
+    monkeypatch.setattr(DEFAULT, "born", -60.0)
+    usage = (catalog.RANK_PID, catalog.RANK_CPU, catalog.RANK_MEMORY, catalog.RANK_MEMORY_LIMIT)
+    monkeypatch.setattr(Usage, "read", lambda *_, **__: dict.fromkeys(usage, 7))
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "8")
     record_everything(lambda seconds: setattr(clock, "now", clock.now + seconds))
@@ -44,9 +48,8 @@ def test_a_whole_scrape_matches_the_golden_file(clock, monkeypatch):
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(text)
     assert text == GOLDEN.read_text(), "if that is intended, run again with UPDATE_GOLDEN=1"
-    assert all(
-        f"# TYPE {metric.name} {metric.kind}\n" in text for metric in catalog.METRICS.values()
-    )
+    while_running = [m for m in catalog.METRICS.values() if "_rank_exit_" not in m.name]
+    assert all(f"# TYPE {metric.name} {metric.kind}\n" in text for metric in while_running)
 
 
 @pytest.mark.full

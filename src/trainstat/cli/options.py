@@ -1,5 +1,6 @@
 """Options that several commands share. An unset one is None, which defers to its variable."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -26,12 +27,26 @@ _ENDPOINT = (
 def endpoint_options(command: F) -> F:
     """Add the options whose names are the keywords of both `config.endpoint` and `start`."""
     for flag, name, metavar, kind, text in reversed(_ENDPOINT):
-        variable = f"TRAINSTAT_{flag[2:].upper().replace('-', '_')}"
         option = click.option(
-            flag, name, metavar=metavar, type=kind, help=f"{text}  [env: {variable}]"
+            flag, name, metavar=metavar, type=kind, help=f"{text}  [env: {_variable(flag)}]"
         )
         command = option(command)
     return command
+
+
+def as_variables(settings: dict[str, object]) -> dict[str, str]:
+    """The endpoint options that were given, for a program that may change its directory."""
+    return {
+        _variable(flag): os.path.abspath(os.path.expanduser(str(value)))
+        if metavar in ("DIR", "FILE")
+        else str(value)
+        for flag, name, metavar, _, _ in _ENDPOINT
+        if (value := settings[name]) is not None
+    }
+
+
+def _variable(flag: str) -> str:
+    return f"TRAINSTAT_{flag[2:].upper().replace('-', '_')}"
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 import logging
 import os
+from contextlib import closing
 from typing import Any
 
 import click
 
-from trainstat.cli.options import endpoint_options, run_option, usage_errors
-from trainstat.runtime import config
+from trainstat.cli.options import as_variables, endpoint_options, run_option, usage_errors
+from trainstat.runtime import config, roster
 
 rank_offset_option = click.option(
     "--rank-offset",
@@ -32,19 +33,31 @@ def run(command: tuple[str, ...], run: str | None, rank_offset: int, **settings:
     if os.name != "posix":
         raise click.ClickException("`run` needs Linux or macOS")
     from trainstat.launch import child
-    from trainstat.launch.ranks import Job, Ranks
 
     child.fill_standard_streams()
     logging.getLogger("trainstat").setLevel(logging.WARNING)  # no start-up line
-    # Or every Rust project's run would be called "cargo".
-    program = os.getcwd() if os.path.basename(command[0]) == "cargo" else command[0]
     with usage_errors():
-        ranks = None if config.disabled() else Ranks(Job(program, run, rank_offset, settings))
-        if ranks:
-            ranks.publish()
+        disabled = config.disabled()
     try:
-        status = child.run(command, ranks) if ranks else child.become(command)
+        status = child.become(command) if disabled else _run(command, run, rank_offset, settings)
     except OSError as error:
         click.echo(f"trainstat: cannot run {command[0]!r}: {error.strerror}", err=True)
         status = 127 if isinstance(error, FileNotFoundError) else 126  # as shells do
     child.end_like(status)
+
+
+def _run(command: tuple[str, ...], run: str | None, offset: int, settings: dict[str, Any]) -> int:
+    from trainstat.launch import child
+    from trainstat.launch.ranks import Job, Ranks
+
+    # Or every Rust project's run would be called "cargo".
+    program = os.getcwd() if os.path.basename(command[0]) == "cargo" else command[0]
+    with closing(roster.Roster()) as reporting:
+        with usage_errors():
+            ranks = Ranks(Job(program, run, offset, settings, reporting))
+            ranks.publish()
+        # For the ranks that report for themselves.
+        os.environ.update(as_variables(settings), **{roster.VARIABLE: reporting.path})
+        if run:
+            os.environ["TRAINSTAT_RUN"] = run
+        return child.run(command, ranks)

@@ -93,6 +93,7 @@ def run(command: Sequence[str], ranks: Ranks) -> int:
         for relay in relays:
             relay.start()
         status = forwarder.wait(child, lambda: any([r.resize() for r in relays]))  # noqa: C419
+        ranks.program_ended(child.pid, status)
         forwarder.release()  # our own reader may never take the rest
         for relay in relays:
             relay.child_ended()

@@ -1,14 +1,18 @@
 """From one input's records to exported ranks: one registry and one exporter for each writer."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
-from trainstat.exporter import Exporter, close_all, start
+from trainstat.exporter import Exporter, close_each, start_for
 from trainstat.launch.epochs import Profiler
+from trainstat.model.ending import Ending, State, of_status
 from trainstat.model.labels import MAX_LENGTH
-from trainstat.model.snapshot import State
+from trainstat.node import directory, network, notes
+from trainstat.outputs.subjects import Printed
 from trainstat.registry import Registry, store_of
-from trainstat.runtime import config, launcher
+from trainstat.runtime import clock, config, launcher
+from trainstat.runtime.roster import Roster
 from trainstat.text.records import STATS, Event, ProfilingEpoch, Record
 
 MAX_RANKS = 256  # each has threads and a lock file
@@ -41,11 +45,16 @@ class Job:
     """What the inputs of one command share. A bad setting raises ValueError."""
 
     def __init__(
-        self, program: str, run: str | None, offset: int, settings: dict[str, Any]
+        self,
+        program: str,
+        run: str | None,
+        offset: int,
+        settings: dict[str, Any],
+        roster: Roster | None = None,
     ) -> None:
         found = launcher.resolve(*config.run_and_rank(run, None), program)
         self.settings = {**settings, "run": found.run}
-        self.offset = offset
+        self.offset, self.roster = offset, roster
         self.rank = str(offset) if offset else found.rank
         self.owners: dict[str, object] = {}  # by rank
 
@@ -58,6 +67,7 @@ class Ranks:
         self._ranks: dict[str, _Rank] = {}
         self._by_source: dict[str, _Rank] = {}
         self._reports = 0
+        self._ending: Ending | None = None
         # Two files hold two writers: as one rank, their pools' totals would alternate like resets.
         plain = str(int(job.rank) + position) if job.rank.isdecimal() else job.rank
         if job.owners.setdefault(plain, self) is not self:
@@ -89,14 +99,32 @@ class Ranks:
         """Start exporting the ranks that are new."""
         for label, rank in self._ranks.items():
             if rank.exporter is None:
-                rank.exporter = start(rank.registry, rank=label, **self._job.settings)
+                subject = Printed(self._job.roster, prefixed=rank is not self._plain)
+                settings = {**self._job.settings, "rank": label}
+                rank.exporter = start_for(subject, rank.store, settings)
+
+    def program_ended(self, pid: int, status: int) -> None:
+        """Take the status of the program that we started, and pass it to that process's rank."""
+        self._ending = of_status(status, clock.wall())
+        if (roster := self._job.roster) and not roster.is_empty():
+            settings = {name: value for name, value in self._job.settings.items() if name != "run"}
+            with suppress(ValueError):  # a setting's file is gone
+                path = directory.path_of(network.settle(config.endpoint(**settings)))
+                notes.add_status(path, roster.path, pid, self._ending)
 
     def close(self, state: State) -> None:
         """A launcher that printed nothing itself is no rank, unless there is no other to blame."""
         ranks = list(self._ranks.values())
-        shown = [rank for rank in ranks if rank.used] or [self._plain]
-        close_all([rank.exporter for rank in shown if rank.exporter], state)
-        close_all([rank.exporter for rank in ranks if rank.exporter], "finished")
+        shown = [rank for rank in ranks if rank.used]
+        roster = self._job.roster
+        if not shown and (roster is None or roster.is_empty()):
+            shown = [self._plain]
+        ending = self._ending or Ending(state, "unknown")
+        if ending.state == "died" and shown != [self._plain]:
+            ending = Ending("died", "unknown")  # a launcher's failure is not each rank's own
+        close_each(
+            [(r.exporter, ending if r in shown else "finished") for r in ranks if r.exporter]
+        )
 
     def _rank_of(self, source: str) -> _Rank | None:
         if rank := self._by_source.get(source):

@@ -1,17 +1,15 @@
 """One rank's metrics at one moment: the only thing that outputs see."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 from msgspec import Struct
 
 from trainstat import catalog
 from trainstat.catalog import Metric
-from trainstat.model.identity import Identity
+from trainstat.model.ending import STATES, Ending
+from trainstat.model.ending import State as State
+from trainstat.model.identity import Identity, Launch, Process
 from trainstat.model.values import Histogram
-
-State = Literal["running", "finished", "died"]
-STATES: tuple[State, ...] = ("running", "finished", "died")
 
 Series = tuple[Metric, dict[str, str], float | Histogram]
 
@@ -32,6 +30,12 @@ class Snapshot(Struct, frozen=True):
     values: dict[str, dict[str, float | Histogram]]  # by name, then by metric
     errors: dict[str, int]
     samples: tuple[Sample, ...] = ()
+    ending: Ending | None = None
+    process: Process | None = None  # the one whose exit status will be the rank's
+    launch: Launch | None = None
+    # When it started, if it has yet to prove that it is this rank. Until then it gives way.
+    tentative_since: float | None = None
+    shown_as: Identity | None = None  # in a file whose `identity` only serves to name it
 
     def series(self) -> Iterator[Series]:
         who = self.identity
@@ -44,6 +48,8 @@ class Snapshot(Struct, frozen=True):
         for sample in self.samples:
             if sample.metric in catalog.METRICS:
                 yield catalog.METRICS[sample.metric], {**rank, **sample.labels}, sample.value
+        if self.launch and self.launch.joined:
+            return  # the rank's own process describes it
 
         info = {**rank, "host": who.host, "version": self.release}
         if who.world_size:
@@ -53,5 +59,11 @@ class Snapshot(Struct, frozen=True):
         for state in STATES:
             yield catalog.RANK_STATE, {**rank, "state": state}, float(state == self.state)
         yield catalog.RANK_HEARTBEAT, rank, self.heartbeat
+        if ending := self.ending:
+            how = {"reason": ending.reason, "detail": ending.detail}
+            yield catalog.RANK_EXIT_INFO, rank | how, 1.0
+            yield catalog.RANK_EXIT_BY_PEER, rank, float(ending.by_peer)
+            if ending.time is not None:
+                yield catalog.RANK_EXIT_TIME, rank, ending.time
         for kind, count in self.errors.items():
             yield catalog.ERRORS, {**rank, "kind": kind}, float(count)

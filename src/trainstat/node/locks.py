@@ -29,8 +29,8 @@ def _forget_in_child() -> None:
 process.in_forked_child(_forget_in_child)
 
 
-def _open(path: Path) -> Descriptor:
-    return Descriptor(private(str(path), os.O_RDWR | os.O_CREAT | os.O_APPEND))
+def _open(path: Path, flags: int = 0) -> Descriptor:
+    return Descriptor(private(str(path), os.O_RDWR | os.O_CREAT | flags))
 
 
 class Lock:
@@ -60,6 +60,15 @@ class Lock:
                 if self._file is None:
                     file.close()
             return self._file is not None
+
+    def is_held(self) -> bool:
+        """Whether this very object has it."""
+        return bool(self._file and self._file.is_at(self.path))
+
+    def write(self, data: bytes) -> None:
+        """Overwrite the start of the file, if we hold it."""
+        if file := self._file:
+            os.pwrite(file.fileno(), data, 0)
 
     def release(self, *, delete: bool = False) -> None:
         with _mutex:
@@ -91,10 +100,19 @@ def is_held(path: Path) -> bool:
         return False
 
 
+def read(path: Path, size: int) -> bytes:
+    """The start of a `Lock`'s file. If we hold it, nothing: opening it would cost us the lock."""
+    with _mutex:
+        if _is_ours(path):
+            return b""
+        with FileIO(path, opener=private) as file:
+            return file.read(size) or b""
+
+
 def take_port_lock(directory: Path) -> Descriptor | None:
     """Take `port.lock`. It is an `flock`, so that it can go to a server along with the socket."""
     with forks.postponed():  # until a child would know to close it
-        file = _open(directory / "port.lock")
+        file = _open(directory / "port.lock", os.O_APPEND)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,14 +11,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trainstat import catalog
+from trainstat.model.ending import Ending, settle
 from trainstat.model.snapshot import Series, Snapshot
-from trainstat.node import directory
+from trainstat.node import directory, notes, parts
 from trainstat.node.locks import Lock, is_held
+from trainstat.node.statuses import Statuses
 from trainstat.runtime import threads
 from trainstat.store.faults import log
 
-MAX_LINGERING = 128
+MAX_LINGERING = 512  # twice the largest job that `run` takes
 _RELOCK_SECONDS = 2.0  # in which a live rank replaces a lock file that someone deleted
+_EXIT_SECONDS = 10.0  # from a rank's letting go of its lock to the end of its process
+_WATCH_SECONDS = 0.1
 
 Signature = tuple[int, int, int] | None
 
@@ -30,10 +35,12 @@ class _File(Struct):
     last_alive: float
     linger: float
     snapshot: Snapshot | None = None  # None if it was skipped
+    live: bool = False
+    lost_at: float | None = None  # when we saw its lock go
 
 
 class _Scan(Struct):
-    shown: list[_File]
+    shown: list[list[_File]]  # the files of each rank, the main one first
     expired: list[_File]
     bare_locks: set[str]  # of processes that have written no snapshot
 
@@ -44,6 +51,8 @@ class Reader:
         self._files: dict[str, _File] = {}
         self._skipped = 0
         self._scanning = threads.Lock()
+        self._statuses = Statuses()
+        self._closed = False
 
     def series(self) -> Iterator[Series]:
         for snapshot in self.snapshots():
@@ -53,7 +62,8 @@ class Reader:
     def snapshots(self) -> list[Snapshot]:
         """The live and the lingering ranks. This changes nothing in the directory."""
         with self._scanning:
-            return [file.snapshot for file in self._scan().shown if file.snapshot]
+            ranks = ([f.snapshot for f in files if f.snapshot] for files in self._scan().shown)
+            return [parts.add_up(*snapshots) for snapshots in ranks if snapshots]
 
     def sweep(self) -> bool:
         """Delete the files of ranks that are no longer shown. Return whether anyone is left."""
@@ -64,6 +74,21 @@ class Reader:
             waiting = [stem for stem in scan.bare_locks if not self._delete(stem, None)]
             return bool(scan.shown or waiting)
 
+    def watch(self) -> None:
+        """Until `close`, take each rank's exit status the moment it ends, and greet new ranks."""
+        while not self._closed:
+            with suppress(OSError):
+                self._statuses.wait(_WATCH_SECONDS)
+                directory.check(self._directory)
+                if new := [name for name in os.listdir(self._directory) if name.endswith(".new")]:
+                    self.snapshots()
+                    for name in new:
+                        (self._directory / name).unlink(missing_ok=True)
+        self._statuses.watch(())
+
+    def close(self) -> None:
+        self._closed = True
+
     def _scan(self) -> _Scan:
         try:
             directory.check(self._directory)
@@ -72,13 +97,13 @@ class Reader:
             return _Scan([], [], set())
         stems = {stem for stem, suffix in names if suffix == ".json"}
         locks = {stem for stem, suffix in names if suffix == ".lock"} - {"port", "serve"}
-        live, ended = self._read_all(stems, locks)
-        lingering, expired = _split_ended(ended)
-        return _Scan(live + lingering, expired, locks - stems)
+        files = self._read_all(stems, locks)
+        shown = _without_expired(_by_rank(files))
+        kept = {file.stem for rank in shown for file in rank}
+        return _Scan(shown, [f for f in files if not f.live and f.stem not in kept], locks - stems)
 
-    def _read_all(self, stems: set[str], locks: set[str]) -> tuple[list[_File], list[_File]]:
+    def _read_all(self, stems: set[str], locks: set[str]) -> list[_File]:
         known, self._files = self._files, {}
-        live, ended = [], []
         now = time.time()
         for stem in sorted(stems):
             lock = self._directory / f"{stem}.lock"
@@ -86,15 +111,54 @@ class Reader:
             if (file := self._load(stem, known.get(stem))) is None:
                 continue
             self._files[stem] = file
-            running = file.snapshot if file.snapshot and file.snapshot.state == "running" else None
+            running = file.snapshot is not None and file.snapshot.state == "running"
             if alive or (running and is_held(lock)):  # a successor may have come in between
-                file.last_alive = now
-                live.append(file)
-            elif running and stem not in locks and now - file.last_alive < _RELOCK_SECONDS:
-                live.append(file)
+                file.last_alive, file.live, file.lost_at = now, True, None
             else:
-                ended.append(replace(file, snapshot=_died(running)) if running else file)
-        return live, ended
+                recent = now - file.last_alive < _RELOCK_SECONDS
+                file.lost_at = file.lost_at or (now if recent else None)
+                file.live = running and stem not in locks and recent
+        snapshots = (file.snapshot for file in self._files.values())
+        self._statuses.watch(s.process for s in snapshots if s and s.process and not self._closed)
+        self._statuses.wait(0)
+        return [self._as_shown(file) for file in self._files.values()]
+
+    def _as_shown(self, file: _File) -> _File:
+        """The file, with the rank's true name and what we know of its end."""
+        if (snapshot := file.snapshot) is None:
+            return file
+        if snapshot.shown_as:
+            snapshot = replace(snapshot, identity=snapshot.shown_as, shown_as=None)
+        if file.live:
+            ended = snapshot.ending
+        elif snapshot.state == "running" or snapshot.process:
+            ended = self._ending(file, snapshot)
+        else:
+            return replace(file, snapshot=snapshot)
+        if (
+            ended
+            and ended.reason == "unknown"
+            and self._statuses.is_alive(snapshot.process)
+            and time.time() - file.last_alive < _EXIT_SECONDS
+        ):  # its status is about to tell
+            return replace(
+                file, snapshot=replace(snapshot, state="running", ending=None), live=True
+            )
+        return replace(file, snapshot=_ended(snapshot, ended) if ended else snapshot)
+
+    def _ending(self, file: _File, snapshot: Snapshot) -> Ending:
+        """Put together what the rank said and what became of its process."""
+        said, status = snapshot.ending, self._statuses.of(snapshot.process)
+        if said is None or status is None or status.reason == "unknown":
+            note = notes.read(self._directory / f"{file.stem}.lock")
+            if note.process == snapshot.process:
+                said = said or note.ending
+                if status is None or status.reason == "unknown":
+                    status = note.status or status
+                status = None if note.closed else status
+        if status is None or status.reason == "unknown":
+            return said or status or Ending("died", "unknown", "", file.lost_at)
+        return settle(said, status)
 
     def _load(self, stem: str, old: _File | None) -> _File | None:
         path = self._directory / f"{stem}.json"
@@ -133,15 +197,35 @@ class Reader:
         return True
 
 
-def _split_ended(ended: list[_File]) -> tuple[list[_File], list[_File]]:
-    """Those that linger, and those past their time or over the cap. Deaths and the newest stay."""
-    ended.sort(key=lambda f: (not f.snapshot or f.snapshot.state != "died", -f.last_alive))
-    lingering: list[_File] = []
-    expired: list[_File] = []
-    for file in ended:
-        stays = time.time() - file.last_alive < file.linger and len(lingering) < MAX_LINGERING
-        (lingering if stays else expired).append(file)
-    return lingering, expired
+def _by_rank(files: list[_File]) -> list[list[_File]]:
+    """The files that make up each rank. A skipped file stands alone."""
+    claims: defaultdict[tuple[str, str], list[Snapshot]] = defaultdict(list)
+    file_of = {}
+    for file in files:
+        if snapshot := file.snapshot:
+            claims[snapshot.identity.run, snapshot.identity.rank].append(snapshot)
+            file_of[id(snapshot)] = file
+    ranks = [[file_of[id(part)] for part in parts.choose(each)] for each in claims.values()]
+    return ranks + [[file] for file in files if file.snapshot is None]
+
+
+def _without_expired(ranks: list[list[_File]]) -> list[list[_File]]:
+    """Drop those that are past their time or over the cap. Deaths and the newest stay."""
+
+    def last_alive(rank: list[_File]) -> float:
+        return max(file.last_alive for file in rank)
+
+    def has_died(rank: list[_File]) -> bool:
+        return rank[0].snapshot is not None and rank[0].snapshot.state == "died"
+
+    live, lingering = [], []
+    for rank in ranks:
+        if any(file.live for file in rank):
+            live.append(rank)
+        elif time.time() - last_alive(rank) < rank[0].linger:
+            lingering.append(rank)
+    lingering.sort(key=lambda rank: (has_died(rank), last_alive(rank)), reverse=True)
+    return live + lingering[:MAX_LINGERING]
 
 
 def _signature(path: Path) -> Signature:
@@ -152,11 +236,11 @@ def _signature(path: Path) -> Signature:
     return status.st_mtime_ns, status.st_ino, status.st_size
 
 
-def _died(snapshot: Snapshot) -> Snapshot:
-    """A killed rank's last snapshot, corrected: nothing in it is running any more."""
+def _ended(snapshot: Snapshot, ending: Ending) -> Snapshot:
+    """A rank's last snapshot, corrected: nothing in it is running any more."""
     active = catalog.ACTIVE.name
     values = {
         name: {**values, active: 0.0} if active in values else values
         for name, values in snapshot.values.items()
     }
-    return replace(snapshot, state="died", values=values)
+    return replace(snapshot, state=ending.state, ending=ending, values=values)

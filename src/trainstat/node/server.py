@@ -87,6 +87,8 @@ class NodeServer:
 
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
         try:
+            with suppress(RuntimeError):  # out of threads: statuses are then taken at each sweep
+                threads.start(self._reader.watch, "trainstat-watch")
             while not self._stopped_within(TICK_SECONDS) and self._wanted() and not until():
                 pass
         finally:
@@ -124,6 +126,7 @@ class NodeServer:
 
     def _leave(self) -> None:
         self._http.close()  # first, so that whoever gets the lock next finds the port free
+        self._reader.close()
         with suppress(OSError):
             if self._lock.is_at(self._directory / "port.lock"):
                 (self._directory / "port.lock").unlink()

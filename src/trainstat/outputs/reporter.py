@@ -5,21 +5,23 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from trainstat import catalog
+from trainstat.model.ending import Ending
 from trainstat.model.identity import Identity
-from trainstat.model.snapshot import Sample, Series, Snapshot, State
+from trainstat.model.snapshot import Sample, Series, Snapshot
 from trainstat.model.values import Histogram, Labelled, metric_of
-from trainstat.runtime import clock, launcher, process, threads
+from trainstat.outputs.subjects import Subject, ThisProcess
+from trainstat.runtime import clock, launcher, threads
 from trainstat.store.faults import Faults
 from trainstat.store.store import RANK, Store
 from trainstat.version import __version__
 
 
 class _Reading(Struct, frozen=True):
-    state: State
     time: float
     values: dict[str, dict[str, float | Histogram]]
     errors: dict[str, int]
     samples: tuple[Sample, ...]
+    ending: Ending | None
 
     def has_data(self, *, in_worker: bool) -> bool:
         if in_worker:
@@ -27,17 +29,24 @@ class _Reading(Struct, frozen=True):
             # that it never uses. It is a rank only if it measures something.
             values = (value for name in self.values.values() for value in name.values())
             return any(v.counts[-1] if isinstance(v, Histogram) else v for v in values)
-        failing_source = self.errors["watch"] or self.errors["parse"]
-        return bool(self.values or failing_source or self.state == "died")
+        return bool(self.values or self.errors["watch"] or self.errors["parse"])
+
+    def last_step(self) -> float | None:
+        times = (values.get(catalog.LAST_STEP.name) for values in self.values.values())
+        return max((time for time in times if isinstance(time, float)), default=None)
 
 
 class Reporter:
-    def __init__(self, store: Store, run: str | None, rank: str | None) -> None:
+    def __init__(
+        self, store: Store, run: str | None, rank: str | None, subject: Subject | None = None
+    ) -> None:
         self.identity: Identity | None = None
         # Given the launcher's identity, returns the one to publish under.
         self.claim: Callable[[Identity], Identity] = lambda wanted: wanted
         self.store, self._run, self._rank = store, run, rank
-        self._in_worker = process.is_worker()  # a fork server is one only while it imports
+        self.subject = subject or ThisProcess(store)
+        self.is_withdrawn = False
+        self._began = clock.wall()
         self._final: _Reading | None = None
         self._resolving = threads.Lock()
 
@@ -45,41 +54,70 @@ class Reporter:
     def faults(self) -> Faults:
         return self.store.faults
 
+    @property
+    def ending(self) -> Ending | None:
+        return self._final.ending if self._final else None
+
     def snapshot(self) -> Snapshot | None:
         """The rank as it is now, or None until it has something to report."""
         reading = self._final
         if reading is None:
+            if self.is_withdrawn:
+                return None
             self.store.watchers.poll()
-            live = self._read("running")
+            live = self._read(None)
             reading = self._final or live  # `end` may have come, and the store been cleared
         with self._resolving:
-            if self.identity is None:
-                if not reading.has_data(in_worker=self._in_worker or process.is_worker()):
-                    return None
-                self.identity = self.claim(launcher.resolve(self._run, self._rank))
-        return Snapshot(
-            self.identity,
-            __version__,
-            reading.state,
-            reading.time,
-            reading.values,
-            reading.errors,
-            reading.samples,
-        )
+            if (identity := self._identify(reading)) is None:
+                return None
+            snapshot = Snapshot(
+                identity,
+                __version__,
+                reading.ending.state if reading.ending else "running",
+                reading.time,
+                reading.values,
+                reading.errors,
+                reading.samples,
+                reading.ending,
+                tentative_since=None if self.identity else self._began,
+            )
+            return self.subject.describe(snapshot, reading.last_step())
 
     def series(self) -> Iterable[Series]:
         snapshot = self.snapshot()
         return snapshot.series() if snapshot else ()
 
-    def end(self, state: State) -> None:
+    def end(self, ending: Ending) -> None:
         """Fix the last values. Later snapshots show them, whatever happens to the store."""
-        self._final = self._read(state)
+        self._final = self._read(ending)
 
-    def _read(self, state: State) -> _Reading:
+    def withdraw(self, *, renamed: bool) -> None:
+        """Leave the store's totals to a successor.
+
+        Pushed series cannot be deleted. If the successor will not continue them, they must at
+        least stop saying that the rank runs.
+        """
+        if renamed and self.identity:
+            now = clock.wall()
+            self._final = _Reading(now, {}, {}, (), Ending("finished", "completed", "", now))
+        self.is_withdrawn = True
+
+    def _identify(self, reading: _Reading) -> Identity | None:
+        """The identity to report under. Until it is claimed, it is tentative and may change."""
+        if self.identity is None:
+            has_data = reading.has_data(in_worker=self.subject.in_worker())
+            is_rank = has_data or self.subject.is_rank(reading.ending)
+            if is_rank and (self._rank or reading.last_step() or launcher.is_settled()):
+                self.identity = self.claim(launcher.resolve(self._run, self._rank))
+            elif is_rank or self.subject.may_be_rank(reading.ending):
+                return launcher.resolve(self._run, self._rank)
+        return self.identity
+
+    def _read(self, ending: Ending | None) -> _Reading:
         names: dict[str, dict[str, float | Histogram]] = {}
         samples = []
         for name, values in self.store.read().items():
-            if state != "running" and catalog.ACTIVE in values:
+            if ending and catalog.ACTIVE in values:
                 values[catalog.ACTIVE] = 0
             own = names.setdefault(name, {}) if name != RANK else {}
             for key, value in values.items():
@@ -92,4 +130,4 @@ class Reporter:
                     others = iter(key.labels if isinstance(key, Labelled) else ())
                     labels = {n: name if n == "name" else next(others) for n in metric.labels}
                     samples.append(Sample(metric.name, labels, value))
-        return _Reading(state, clock.wall(), names, self.faults.totals(), tuple(samples))
+        return _Reading(clock.wall(), names, self.faults.totals(), tuple(samples), ending)

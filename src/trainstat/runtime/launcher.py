@@ -1,6 +1,7 @@
 """Which run and rank this process is, by asking its launcher."""
 
 import os
+import re
 import socket
 import sys
 
@@ -12,8 +13,13 @@ from trainstat.model.labels import MAX_LENGTH, as_label
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("PMIX_RANK", ""),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
+# torchrun makes one up unless it is given an id.
+_RANDOM_ID = re.compile(r"none|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def resolve(run: str | None, rank: str | None, program: str | None = None) -> Identity:
@@ -28,13 +34,28 @@ def resolve(run: str | None, rank: str | None, program: str | None = None) -> Id
     )
 
 
+def in_process_group() -> bool:
+    """Whether this process is a rank beyond doubt."""
+    return _torch_rank() is not None
+
+
+def is_settled() -> bool:
+    """False on a launcher's later nodes, where only a process group will tell the global rank."""
+    rank, _ = _torch_rank() or _launcher_rank() or ("", None)
+    return rank.isdecimal() or _number("NODE_RANK") in (None, "0")
+
+
+def local_rank() -> str | None:
+    return _number("LOCAL_RANK")
+
+
 def _run(program: str) -> str:
     get = os.environ.get
     if (array := get("SLURM_ARRAY_JOB_ID")) and (task := get("SLURM_ARRAY_TASK_ID")):
         return f"{array}_{task}"
     if job := get("SLURM_JOB_ID"):
         return job
-    if (elastic := get("TORCHELASTIC_RUN_ID")) and elastic != "none":
+    if (elastic := get("TORCHELASTIC_RUN_ID")) and not _RANDOM_ID.fullmatch(elastic):
         return elastic
     folder, file = os.path.split(program)
     script = os.path.basename(folder) if file == "__main__.py" else file.removesuffix(".py")
@@ -52,10 +73,17 @@ def _torch_rank() -> tuple[str, str] | None:
 
 
 def _launcher_rank() -> tuple[str, str | None] | None:
+    rank = size = None
     for rank_variable, size_variable in _LAUNCHERS:
-        if (rank := _number(rank_variable)) is not None:
-            return rank, _number(size_variable)
-    return None
+        if (found := _number(rank_variable)) and rank in (None, found):
+            rank, size = found, _number(size_variable)
+            if size_variable:  # PMIx has none, so the launcher behind it may give the size
+                break
+    # Lightning's launcher sets these three but no RANK, perhaps inside one task of Slurm's.
+    node, local, world = map(_number, ("NODE_RANK", "LOCAL_RANK", "WORLD_SIZE"))
+    if node and local and world and world != size and _number("RANK") is None:
+        return (local if node == "0" else f"{node}.{local}"), world
+    return (rank, size) if rank else None
 
 
 def _number(variable: str) -> str | None:

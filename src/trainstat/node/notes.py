@@ -1,0 +1,51 @@
+"""The note in a rank's lock file. Its space is taken at the claim, before a disk can fill."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from trainstat.model.ending import Ending
+from trainstat.model.identity import Launch, Process
+from trainstat.node import locks
+
+_BYTES = 2048
+
+
+class Note(msgspec.Struct, frozen=True):
+    process: Process | None = None
+    launch: Launch | None = None
+    ending: Ending | None = None  # the rank's own account, so far
+    closed: bool = False  # the rank ended before its process, whose status then says nothing
+    status: Ending | None = None  # as its parent saw it
+
+
+def encode(note: Note) -> bytes:
+    return msgspec.json.encode(note).ljust(_BYTES)
+
+
+def read(path: Path) -> Note:
+    """Another process's note. It is empty if there is none, as with release 0.1.0."""
+    try:
+        return msgspec.json.decode(locks.read(path, _BYTES), type=Note)
+    except (OSError, msgspec.DecodeError, RecursionError):
+        return Note()
+
+
+def add_status(directory: Path, launch: str, pid: int, status: Ending) -> None:
+    """Tell the server how a child of ours has ended, if it was a rank."""
+    with suppress(OSError):
+        for path in directory.glob("rank-*.lock"):
+            note = read(path)
+            if (
+                note.launch
+                and note.launch.id == launch
+                and note.process
+                and note.process.pid == pid
+            ):
+                lock = locks.Lock(path)
+                try:
+                    if lock.hold():
+                        lock.write(encode(msgspec.structs.replace(note, status=status)))
+                finally:
+                    lock.release()

@@ -1,0 +1,31 @@
+"""Reading Linux's `/proc`. Each function raises OSError where there is none, or no such process."""
+
+import os
+
+from trainstat.model.identity import Process
+
+# Positions in the list that `stat` returns: three less than the field numbers in proc(5).
+STATE, CPU_TICKS, STARTED, EXIT_CODE = 0, slice(11, 15), 19, 49
+
+
+def read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def numbers(path: str) -> dict[bytes, int]:
+    """A file of lines such as `oom_kill 2` or `Rss: 40 kB`."""
+    lines = (line.split() for line in read(path).splitlines())
+    return {w[0].rstrip(b":"): int(w[1]) for w in lines if len(w) > 1 and w[1].isdigit()}
+
+
+def stat(pid: int | str) -> list[bytes]:
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def resident_bytes(pid: int | str) -> int:
+    return int(read(f"/proc/{pid}/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def identify(pid: int) -> Process:
+    return Process(pid, int(stat(pid)[STARTED]), os.readlink(f"/proc/{pid}/ns/pid"))

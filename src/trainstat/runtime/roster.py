@@ -1,0 +1,72 @@
+"""The file in which ranks tell the `trainstat run` around them that they report for themselves."""
+
+import os
+import tempfile
+from contextlib import suppress
+
+import msgspec
+
+from trainstat.model.identity import Identity
+from trainstat.runtime import launcher
+
+VARIABLE = "_TRAINSTAT_ROSTER"
+
+
+class _Entry(msgspec.Struct, frozen=True):
+    pid: int
+    identity: Identity | None  # None takes the process's earlier entry back
+    first_on_node: bool
+
+
+def inherited() -> str | None:
+    """The roster of the `run` that started this process. Its path also identifies that `run`."""
+    return os.environ.get(VARIABLE) or None
+
+
+def sign(path: str, identity: Identity | None) -> None:
+    alone = identity is not None and identity.world_size in (None, "1")
+    entry = _Entry(os.getpid(), identity, launcher.local_rank() == "0" or alone)
+    # It is missing on other nodes, and after `run` has ended.
+    with suppress(OSError), open(path, "ab", buffering=0, opener=_existing) as file:
+        file.write(msgspec.json.encode(entry) + b"\n")
+
+
+def _existing(path: str, flags: int) -> int:
+    return os.open(path, flags & ~os.O_CREAT)
+
+
+class Roster:
+    """The side of `run`."""
+
+    def __init__(self) -> None:
+        self.path = f"/tmp/trainstat-run-{os.urandom(8).hex()}"
+        with suppress(OSError):  # then ranks are joined by their run and rank alone
+            self.path = os.path.join(tempfile.gettempdir(), os.path.basename(self.path))
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+        self._size = 0
+        self._entries: list[_Entry] = []
+
+    def is_empty(self) -> bool:
+        return not self._read()
+
+    def printer(self, rank: str, *, prefixed: bool) -> Identity | None:
+        """The rank that printed the records filed under `rank`, if it reports for itself."""
+        entries = self._read()
+        found = [e for e in entries if e.identity and e.identity.rank == rank]
+        if not found and not prefixed:
+            found = [entry for entry in entries if entry.first_on_node][-1:]
+        return found[-1].identity if found else None
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.unlink(self.path)
+
+    def _read(self) -> list[_Entry]:
+        with suppress(OSError, msgspec.DecodeError):  # a line is being written
+            if os.path.getsize(self.path) != self._size:
+                with open(self.path, "rb") as file:
+                    data = file.read()
+                latest = {e.pid: e for e in msgspec.json.Decoder(_Entry).decode_lines(data)}
+                self._entries = [entry for entry in latest.values() if entry.identity]
+                self._size = len(data)
+        return self._entries

@@ -1,0 +1,109 @@
+"""The memory and CPU time of this process and its workers, within a budget of CPU time."""
+
+import os
+import time
+from contextlib import suppress
+
+from trainstat import catalog
+from trainstat.catalog import Metric
+from trainstat.runtime import cgroups, family, procfs
+
+_LIMIT_SECONDS = 60.0
+
+
+class _Budget:
+    """Allows work that takes `share` of a core on average, and `burst` seconds at once."""
+
+    def __init__(self, share: float, burst: float) -> None:
+        self._share, self._burst = share, burst
+        self._left, self._refilled = burst, time.monotonic()
+
+    def allows(self) -> bool:
+        now = time.monotonic()
+        self._left = min(self._left + (now - self._refilled) * self._share, self._burst)
+        self._refilled = now
+        return self._left > 0
+
+    def __enter__(self) -> None:
+        self._began = time.thread_time()
+
+    def __exit__(self, *_: object) -> None:
+        self._left -= time.thread_time() - self._began
+
+
+class Usage:
+    """Use it from one thread at a time."""
+
+    def __init__(self) -> None:
+        self.has_started_ranks = False
+        self._counting, self._walking = _Budget(0.0002, 0.02), _Budget(0.0001, 0.1)
+        self._shared: dict[int, int] = {}  # each worker's shared bytes, the stalest first
+        self._latest_shared = 0
+        self._workers_memory = 0
+        self._others_cpu = 0.0
+        self._ranks_cpu: dict[int, float] = {}
+        self._limit: int | None = None
+        self._limit_due = 0.0
+
+    def read(self, *, fresh: bool = False) -> dict[Metric, float]:
+        """Without `fresh`, the workers' part is as old as the budget demands."""
+        if fresh or self._counting.allows():
+            with self._counting:
+                workers = self._count()
+            self._weigh(workers)
+        values = {
+            catalog.RANK_PID: float(os.getpid()),
+            catalog.RANK_CPU: time.process_time() + self._others_cpu,
+        }
+        with suppress(OSError):
+            values[catalog.RANK_MEMORY] = procfs.resident_bytes("self") + self._workers_memory
+            if self._limit is None or time.monotonic() > self._limit_due:
+                self._limit = cgroups.memory_limit(cgroups.folders())
+                self._limit_due = time.monotonic() + _LIMIT_SECONDS
+            values[catalog.RANK_MEMORY_LIMIT] = self._limit
+        return values
+
+    def _count(self) -> dict[int, int]:
+        """Add up the CPU time of others, and return each worker's resident bytes."""
+        # Asked first, so that a worker that is reaped meanwhile is not counted twice.
+        times = os.times()
+        workers, ranks = family.descendants()
+        self.has_started_ranks |= bool(ranks)
+        resident, cpu = {}, times.children_user + times.children_system
+        for pid in (*workers, *ranks):
+            with suppress(OSError):
+                seconds = sum(map(int, procfs.stat(pid)[procfs.CPU_TICKS])) / _ticks_per_second()
+                if pid in ranks or pid in self._ranks_cpu:
+                    self._ranks_cpu[pid] = seconds
+                else:
+                    cpu += seconds
+                    resident[pid] = procfs.resident_bytes(pid)
+        # The kernel adds a reaped child's time to ours, even if it was a rank.
+        cpu -= sum(s for pid, s in self._ranks_cpu.items() if pid not in (*workers, *ranks))
+        self._others_cpu = max(self._others_cpu, cpu)
+        return resident
+
+    def _weigh(self, resident: dict[int, int]) -> None:
+        """Take what each worker shares off its resident size.
+
+        Finding that out walks the worker's page tables, so it is done in turns. Meanwhile its last
+        figure stands, or for a new worker that of the latest sibling.
+        """
+        known = {pid: size for pid, size in self._shared.items() if pid in resident}
+        for pid in [*(resident.keys() - known.keys()), *known]:
+            if not self._walking.allows():
+                break
+            with self._walking, suppress(OSError, KeyError):
+                sizes = procfs.numbers(f"/proc/{pid}/smaps_rollup")
+                self._latest_shared = 1024 * (sizes[b"Shared_Clean"] + sizes[b"Shared_Dirty"])
+                resident[pid] = 1024 * sizes[b"Rss"]
+                known.pop(pid, None)
+                known[pid] = self._latest_shared
+        self._shared = known
+        self._workers_memory = sum(
+            max(size - known.get(pid, self._latest_shared), 0) for pid, size in resident.items()
+        )
+
+
+def _ticks_per_second() -> int:
+    return os.sysconf("SC_CLK_TCK")
