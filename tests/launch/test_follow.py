@@ -47,12 +47,62 @@ def test_truncation_is_seen_even_if_the_file_has_grown_again(log, news, new):
     assert news() == ["truncated", new]
 
 
-def test_a_longer_copy_is_read_from_where_the_original_was(log, news, tmp_path):
-    log.write_bytes(old := bytes(range(256)) * 9)
+@pytest.mark.parametrize("lines", [1, 20, 9000])
+@pytest.mark.parametrize("how", ["in place", "deleted first", "renamed over"])
+def test_a_longer_copy_is_read_from_where_the_original_was(log, news, clock, lines, how):
+    log.write_bytes(whole := b"a line like all the other lines\n" * lines)
     news()
-    (tmp_path / "copy").write_bytes(old + b"more")
-    (tmp_path / "copy").replace(log)
-    assert news() + news() == [b"more"]
+    for more in (b"more\n", b"", b"and more\n"):
+        whole += more
+        if how == "deleted first":
+            log.unlink()
+        copy = log.with_suffix(".part") if how == "renamed over" else log
+        with open(copy, "wb", buffering=0) as file:
+            for start in range(0, len(whole), step := len(whole) // 4):
+                clock.now += 4
+                seen = news()
+                assert more.startswith(b"".join(seen))
+                more = more.removeprefix(b"".join(seen))
+                file.write(whole[start : start + step])
+        copy.replace(log)
+        assert b"".join(news()) == more
+
+
+def test_a_copy_may_take_any_time_to_begin(log, news, clock):
+    log.write_bytes(b"old")
+    news()
+    log.write_bytes(b"")
+    for _ in range(2):
+        assert news() == []
+        clock.now += 3600
+    log.write_bytes(b"old, new")
+    assert news() == [b", new"]
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_new_log_with_the_same_banner_is_read_as_soon_as_it_differs(log, news, replaced):
+    log.write_bytes((banner := b"banner\n" * 999) + b"first run\n" * 99)
+    news()
+    if replaced:
+        log.unlink()
+    log.write_bytes(banner)
+    assert news() == []
+    append(log, "second")
+    assert news() == ["rotated" if replaced else "truncated", banner + b"second"]
+
+
+@pytest.mark.parametrize(("lines", "seconds"), [(2, 5), (500, 20)])
+def test_lines_that_only_repeat_the_old_start_are_new_once_they_stand_still(
+    log, news, clock, lines, seconds
+):
+    log.write_bytes(b"same\n" * 999)
+    news()
+    log.write_bytes(b"same\n" * lines)
+    assert news() == []
+    clock.now += seconds - 1
+    assert news() == []
+    clock.now += 1
+    assert news() == ["truncated", b"same\n" * lines]
 
 
 def test_a_named_pipe_is_read_from_one_writer_after_another(log, news):

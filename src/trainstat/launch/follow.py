@@ -7,6 +7,7 @@ import threading
 from io import FileIO
 
 from trainstat.launch.ranks import Ranks
+from trainstat.runtime import clock
 from trainstat.store.faults import log
 from trainstat.text.parser import Parser
 from trainstat.text.records import Event
@@ -14,16 +15,25 @@ from trainstat.text.records import Event
 _CHUNK = 1 << 18
 _MARK = 1024
 _POLL_SECONDS = 0.1
+# How long an unfinished copy may stand still before it is taken for a new log that begins alike.
+_SHORT_COPY_SECONDS = 5.0  # under `_MARK` bytes, which two real runs may well have in common
+_LONG_COPY_SECONDS = 20.0
 
 
 class Tail:
-    """The bytes of whichever file has this path, each once, from the start of the first."""
+    """The bytes of whichever file has this path, each once, from the start of the first.
+
+    cp, rsync and `kubectl logs > FILE` rewrite or replace a log with a longer copy of itself.
+    Such a copy is read from where the original was.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._file: FileIO | None = None
         self._offset = 0
         self._head = self._end = b""  # the first and the latest bytes read
+        self._replaced = False  # whether those came from a file that is gone
+        self._copied: tuple[int, float] | None = None  # an unfinished copy's size, and since when
 
     def read(self) -> bytes | str:
         """More bytes, b"" if there are none yet, or "rotated" or "truncated" between two files."""
@@ -34,23 +44,26 @@ class Tail:
         # Looked for first: once the writer has moved on, what the old file holds is all of it.
         moved_on = self._moved_on(self._file)
         data = os.pread(self._file.fileno(), _CHUNK, self._offset)
-        if not self._holds_what_was_read(self._file):
+        if self._holds_what_was_read(self._file):
+            self._replaced, self._copied = False, None
+        elif self._may_be_unfinished_copy(self._file):
+            data = b""
+        else:
+            cause = "rotated" if self._replaced else "truncated"
             self._restart()
-            return "truncated"
+            return cause
         if data:
-            self._head += data[: _MARK - len(self._head)]
+            self._head += data[: _CHUNK - len(self._head)]
             self._end = (self._end + data[-_MARK:])[-_MARK:]
             self._offset += len(data)
         elif moved_on:
             with self._file as old:
-                deleted = os.fstat(old.fileno()).st_nlink == 0
+                self._replaced = os.fstat(old.fileno()).st_nlink == 0
                 self._file = None
-            self._file = self._open()
-            # rsync and editors replace a file by a longer copy. A short log proves nothing by
-            # being the same, since two real events can be.
-            if not (deleted and self._offset >= _MARK and self._holds_what_was_read(self._file)):
-                self._restart()
-                return "rotated"
+            if self._replaced:
+                return self.read()
+            self._restart()  # the old file lives on under another name, so this is no copy
+            return "rotated"
         return data
 
     def close(self) -> None:
@@ -63,11 +76,24 @@ class Tail:
 
     def _restart(self) -> None:
         self._offset, self._head, self._end = 0, b"", b""
+        self._replaced, self._copied = False, None
 
     def _holds_what_was_read(self, file: FileIO) -> bool:
         """Its size would not tell: a truncated file may have grown past our place again."""
-        marks = (self._head, 0), (self._end, self._offset - len(self._end))
+        marks = (self._head[:_MARK], 0), (self._end, self._offset - len(self._end))
         return all(os.pread(file.fileno(), len(mark), at) == mark for mark, at in marks)
+
+    def _may_be_unfinished_copy(self, file: FileIO) -> bool:
+        """Whether the file is empty, or repeats the start of what was read and still grows."""
+        size, now = os.fstat(file.fileno()).st_size, clock.monotonic()
+        if not self._head.startswith(os.pread(file.fileno(), len(self._head), 0)):
+            return False
+        if size >= self._offset:
+            return self._holds_what_was_read(file)  # it may have been finished just now
+        if self._copied is None or self._copied[0] != size:
+            self._copied = size, now
+        patience = _SHORT_COPY_SECONDS if size < _MARK else _LONG_COPY_SECONDS
+        return size == 0 or now - self._copied[1] < patience
 
     def _moved_on(self, file: FileIO) -> bool:
         """logrotate makes the new file before the writer leaves the old one, so wait for bytes."""
