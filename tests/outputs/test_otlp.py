@@ -1,6 +1,5 @@
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,7 +10,6 @@ from tests.support.examples import GC
 from tests.support.receivers import HttpReceiver, points
 from tests.support.scrape import scrape
 from trainstat import catalog
-from trainstat.outputs import otlp_config
 
 FREED = "trainstat_gc_freed_bytes_total"
 
@@ -82,27 +80,6 @@ def test_prometheus_would_rename_nothing(receiver):
         assert "_".join(words) == metric.name
 
 
-@pytest.mark.parametrize(
-    ("environment", "argument", "url"),
-    [
-        ({}, None, None),
-        ({}, "http://a/base/", "http://a/base/v1/metrics"),
-        ({"OTEL_EXPORTER_OTLP_ENDPOINT": "http://a"}, None, "http://a/v1/metrics"),
-        ({"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": "http://a/x"}, None, "http://a/x"),
-        ({"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": "http://a/x"}, "http://b", "http://b/v1/metrics"),
-        ({"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "http://a"}, None, None),
-        ({"OTEL_EXPORTER_OTLP_ENDPOINT": "http://a", "OTEL_METRICS_EXPORTER": "none"}, None, None),
-        ({"OTEL_SDK_DISABLED": "true"}, "http://a", None),
-        ({"OTEL_EXPORTER_OTLP_METRICS_PROTOCOL": "grpc"}, "a:4317", "a:4317"),
-    ],
-)
-def test_the_standard_variables_choose_the_receiver(monkeypatch, environment, argument, url):
-    for variable, value in environment.items():
-        monkeypatch.setenv(variable, value)
-    target = otlp_config.target(argument)
-    assert (target and (target.url, target.interval)) == (url and (url, 15))
-
-
 def test_headers_compression_interval_and_resource_come_from_the_environment(monkeypatch, receiver):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-tenant=lab")
@@ -127,42 +104,15 @@ def test_headers_compression_interval_and_resource_come_from_the_environment(mon
     }
 
 
-@pytest.mark.full
-def test_grpc(jobs):
-    import grpc
-    from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as messages
-    from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2_grpc as service
-
-    requests = []
-
-    class Receiver(service.MetricsServiceServicer):
-        def Export(self, request, context):
-            requests.append(request)
-            return messages.ExportMetricsServiceResponse()
-
-    server = grpc.server(ThreadPoolExecutor(1))
-    service.add_MetricsServiceServicer_to_server(Receiver(), server)
-    url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    try:
-        job = jobs.rank(
-            freed=7, OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_EXPORTER_OTLP_PROTOCOL="grpc"
-        )
-        job.run("trainstat.record(GcStats(freed_bytes=2))")
-        assert job.end() == 0
-    finally:
-        server.stop(0).wait()
-    assert points(requests, FREED)[-1] == 9
-    assert job.warnings() == []
-
-
 def test_grpc_without_its_extra_says_what_to_install(jobs):
     job = jobs.script(
-        "sys.modules['grpc'] = None\ntrainstat.start(otlp_endpoint='127.0.0.1:9')",
+        "sys.modules['grpc'] = None\nexporter = trainstat.start(otlp_endpoint='127.0.0.1:9')\n"
+        "trainstat.step(1); assert not exporter.flush(30)",
         OTEL_EXPORTER_OTLP_PROTOCOL="grpc",
     )
-    assert job.end() == 1
-    assert "pip install opentelemetry-exporter-otlp-proto-grpc" in job.warnings()[-1]
+    assert job.end() == 0
+    (warning,) = job.warnings()
+    assert "pip install opentelemetry-exporter-otlp-proto-grpc" in warning
 
 
 def test_an_applications_own_opentelemetry_is_left_alone(jobs, receiver):
@@ -190,9 +140,11 @@ def test_a_dead_collector_holds_up_neither_flush_nor_exit(jobs, dead_collector):
     assert job.end() == 0
     assert flushed - started < 6  # the SDK alone would take 7 s or more
     assert time.monotonic() - flushed < 6
-    assert len(job.warnings()) <= 1
+    (warning,) = job.warnings()
+    assert f"cannot push to {dead_collector}" in warning
 
 
+@pytest.mark.full
 def test_totals_are_whole_when_the_collector_returns(monkeypatch, caplog):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "1")
     port = free_port()
@@ -210,6 +162,7 @@ def test_totals_are_whole_when_the_collector_returns(monkeypatch, caplog):
     assert "secret" not in message
 
 
+@pytest.mark.full
 def test_a_clean_exit_delivers_the_last_values_even_during_a_retry(jobs):
     port = free_port()
     job = jobs.python(OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{port}")

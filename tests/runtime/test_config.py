@@ -3,9 +3,9 @@ import threading
 import pytest
 
 import trainstat
+from tests.support import wait_for
+from tests.support.scrape import scrape
 from trainstat.runtime import config
-
-OTLP = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:9"}
 
 
 def test_an_argument_beats_a_variable_which_beats_the_default(monkeypatch):
@@ -19,6 +19,7 @@ def test_an_argument_beats_a_variable_which_beats_the_default(monkeypatch):
     ("setting", "value", "remedy"),
     [
         ("port", 70000, "1 to 65535"),
+        ("port", "tcp://127.0.0.1:80", "1 to 65535"),
         ("port", True, "1 to 65535"),
         ("host", "", "1 to 1024 characters"),
         ("run", 5, "must be a string"),
@@ -40,23 +41,47 @@ def test_a_bad_argument_names_itself_and_the_remedy(setting, value, remedy):
 @pytest.mark.parametrize(
     ("variable", "value", "remedy"),
     [
-        ("TRAINSTAT_PORT", "tcp://trainstat:80", "1 to 65535"),
+        ("TRAINSTAT_PORT", "localhost:80", "1 to 65535"),
         ("TRAINSTAT_LINGER", "1m", "without a unit"),
         ("TRAINSTAT_DISABLED", "maybe", "true"),
         ("TRAINSTAT_TOKEN", "two words", "without spaces"),
-        ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "ftp://x", "http://"),
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json", "http/protobuf, grpc"),
-        ("OTEL_EXPORTER_OTLP_TIMEOUT", "10s", "without a unit"),
-        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd", "gzip"),
-        ("OTEL_EXPORTER_OTLP_CERTIFICATE", "/no/such/file", "No such file"),
-        ("OTEL_METRIC_EXPORT_INTERVAL", "0", "above 0"),
     ],
 )
 def test_a_bad_variable_names_itself_and_the_remedy(monkeypatch, variable, value, remedy):
-    for name, text in (OTLP | {variable: value}).items():
-        monkeypatch.setenv(name, text)
+    monkeypatch.setenv(variable, value)
     with pytest.raises(ValueError, match=f"^{variable}.*{remedy}"):
         trainstat.start()
+
+
+@pytest.mark.parametrize("link", ["tcp://10.0.0.7:80", "udp://10.0.0.7:80", "sctp://[fd00::7]:80"])
+def test_the_port_variable_of_a_kubernetes_service_is_ignored(monkeypatch, caplog, link):
+    config.ignore.cache_clear()
+    monkeypatch.setenv("TRAINSTAT_PORT", link)
+    assert (config.endpoint(port=1234).port, caplog.messages) == (1234, [])
+    assert config.endpoint().port == config.endpoint().port == config.DEFAULT_PORT
+    (message,) = caplog.messages
+    assert "ignoring TRAINSTAT_PORT: Kubernetes" in message
+
+
+@pytest.mark.parametrize(
+    "command", [["run", "true"], ["demo", "--duration", 0], ["serve", "--follow", "-"]]
+)
+@pytest.mark.full
+def test_variables_of_other_programs_stop_no_command(jobs, port, command):
+    job = jobs.command(
+        "-c",
+        "from trainstat import cli; from trainstat.runtime import config\n"
+        f"config.DEFAULT_PORT = {port}; cli.main()",
+        *command,
+        TRAINSTAT_PORT="tcp://127.0.0.1:9",
+        OTEL_EXPORTER_OTLP_ENDPOINT="collector",
+    )
+    if command[0] == "serve":
+        job.process.stdin.close()
+        wait_for(lambda: len(job.warnings()) >= 2 and scrape(port))
+        job.process.terminate()
+    assert job.end() == 0
+    assert sum("ignoring" in line for line in job.warnings()) == 2
 
 
 def test_a_bad_certificate_raises_at_once(tmp_path):

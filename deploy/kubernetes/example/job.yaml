@@ -2,8 +2,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  # Gives pod 0 the address train-0.train. Never call a Service "trainstat": Kubernetes would
-  # set TRAINSTAT_PORT to a URL in every pod of the namespace.
+  # Gives pod 0 the address train-0.train.
   name: train
 spec:
   clusterIP: None

@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from trainstat.cli.options import endpoint_options, run_option, usage_errors
-from trainstat.outputs import otlp_config
 from trainstat.runtime import config
 
 _SECONDS: dict[str, Any] = {"type": click.FloatRange(min=0), "metavar": "SECONDS"}
@@ -44,7 +43,6 @@ def demo(
         config.endpoint(**settings)
         settings["run"] = config.run_and_rank(run, None)[0] or "demo"
         config.serve_mode(None)
-        otlp_config.target(None)
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tiny matrices: more threads only spin
     from trainstat.demo import train

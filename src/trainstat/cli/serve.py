@@ -62,11 +62,9 @@ def _inputs(
     paths: tuple[str, ...], run: str | None, rank_offset: int, settings: dict[str, Any]
 ) -> dict[str, "Ranks"]:
     from trainstat.launch.ranks import Job, Ranks
-    from trainstat.outputs import otlp_config
 
     # Followers start their exporters later, on threads, where a bad setting would go unseen.
     config.disabled()
-    otlp_config.target(None)
     program = "stdin" if paths[0] == "-" else os.path.splitext(paths[0])[0]
     # With "thread", no server process can be left behind while this one stops.
     job = Job(program, run, rank_offset, {**settings, "serve": "thread"})

@@ -1,41 +1,35 @@
-"""Pushing snapshots with the OpenTelemetry SDK's exporters, and none of its global state."""
+"""When to push, when to try again, and what to say when a push is not delivered."""
 
-import importlib
 import itertools
-import logging
-import threading
-from urllib.parse import urlsplit
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty
+from time import monotonic
 
 from opentelemetry import context
-from opentelemetry.sdk.metrics import export
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
+    ExportMetricsServiceRequest,
+    ExportMetricsServiceResponse,
+)
 
-from trainstat.catalog import Metric
-from trainstat.model.snapshot import Snapshot
-from trainstat.model.values import Histogram
-from trainstat.outputs.otlp_config import Target
+from trainstat.outputs.otlp_config import Target, without_secrets
+from trainstat.outputs.otlp_message import Encoder
+from trainstat.outputs.otlp_transport import NotDelivered, one_line
 from trainstat.outputs.reporter import Reporter
-from trainstat.runtime import clock
+from trainstat.runtime.threads import SimpleQueue
+from trainstat.store.faults import Faults
 from trainstat.store.worker import Ticket, Worker
 
-_CUMULATIVE = export.AggregationTemporality.CUMULATIVE
+Send = Callable[[Target, ExportMetricsServiceRequest], ExportMetricsServiceResponse]
+
 _FIRST_PUSH_SECONDS = 1.0
+_FIRST_PAUSE_SECONDS = 0.25
+_RETRY_SECONDS = 30.0  # after which a push counts as failed, however long its timeout
+_LAST_RETRY_SECONDS = 1.5  # the same for the last push, which the end of the program waits for
+_MAX_QUIET_SECONDS = 3600.0
 
-
-class _Thread(threading.local):
-    complaints: list[str] | None = None
-
-
-_thread = _Thread()
-
-
-def _intercept(record: logging.LogRecord) -> bool:
-    """Keep the SDK's line per retry out of the job's log, but only for our own pushes."""
-    if _thread.complaints is None:
-        return True
-    _thread.complaints.append(record.getMessage())
-    return False
+_jitter = random.SystemRandom()  # the module's own generator is the job's, and seeded
 
 
 class Pusher(Worker):
@@ -45,88 +39,148 @@ class Pusher(Worker):
         super().__init__("otlp", reporter.faults)
         self.interval = min(_FIRST_PUSH_SECONDS, target.interval)
         self._reporter, self._target = reporter, target
-        self._started = clock.wall()
-        self._attributes = OTELResourceDetector().detect()
-        package = f"opentelemetry.exporter.otlp.proto.{'grpc' if target.grpc else 'http'}"
-        try:
-            self._class = importlib.import_module(f"{package}.metric_exporter").OTLPMetricExporter
-        except ModuleNotFoundError as error:
-            if not target.grpc:
-                raise
-            raise ValueError(
-                "OTEL_EXPORTER_OTLP_PROTOCOL=grpc needs trainstat's grpc extra: pip install "
-                "opentelemetry-exporter-otlp-proto-grpc, or use http/protobuf"
-            ) from error
-        for module in ("metric_exporter", "exporter"):
-            logging.getLogger(f"{package}.{module}").addFilter(_intercept)
-        self._exporter: export.MetricExporter | None = self._class(endpoint=target.url)
+        self._where = without_secrets(target.url)
+        self._encoder, self._send = Encoder(), _transport(target)
+        self._quiet_until = 0.0  # the receiver has asked for no push before this
+        self._failures = 0  # tries in a row
+        self._warned = False  # of those failures
+        self._news: SimpleQueue[None] = SimpleQueue()  # an item ends a pause between tries
+        self._ended: Ticket | None = None
+        self._closer = _Closer(self.faults, self._push_last)
+
+    def start(self) -> None:
+        super().start()
+        self._closer.start()
 
     def request(self, *, last: bool = False) -> Ticket:
-        # A push that is this late is pausing between retries of old values. Shutting its
-        # exporter down ends the pause, so that the new values get their try in time.
-        if self.busy_for() > 0.5:
-            self.finish()
-        return super().request(last=last)
+        self._news.put(None)
+        if not last:
+            return super().request()
+        self._ended = super().request(last=True)
+        return _Watched(self._closer.request(last=True), self._warn_unconfirmed)
 
     def job(self) -> bool:
-        if (snapshot := self._reporter.snapshot()) is None:
+        return self._ended is None and self._push(last=False)
+
+    def _push_last(self) -> bool:
+        if self._ended:
+            self._ended.wait(monotonic() + 0.5)  # so that older values do not arrive after these
+        return self._push(last=True)
+
+    def _push(self, *, last: bool) -> bool:
+        """Try until the values are delivered, time is up or a newer push is requested."""
+        while self._interrupted(0):
+            pass
+        patience = _LAST_RETRY_SECONDS if last else _RETRY_SECONDS
+        deadline = monotonic() + min(patience, self._target.timeout)
+        pause = self._quiet_until - monotonic()
+        for attempt in itertools.count():
+            if pause > 0 and (monotonic() + pause > deadline or self._interrupted(pause)):
+                break
+            try:
+                self._try_once()
+            except NotDelivered as failure:
+                self._quiet_until = monotonic() + min(failure.after, _MAX_QUIET_SECONDS)
+                if self._ended and not last:
+                    return False  # the last push has taken over
+                backoff = _FIRST_PAUSE_SECONDS * 2**attempt * _jitter.uniform(0.8, 1.2)
+                pause = max(backoff, failure.after)
+                # What one prompt retry mends is not worth a line in the job's log.
+                prompt = failure.retry and pause <= min(1.0, deadline - monotonic())
+                self._failures += 1
+                if self._failures > 1 or not prompt:
+                    self._warn(failure)
+                if not failure.retry:
+                    break
+            else:
+                self._failures, self._warned = 0, False
+                return True
+        self.faults.count("otlp")
+        return False
+
+    def _interrupted(self, seconds: float) -> bool:
+        with suppress(Empty):
+            self._news.get(timeout=seconds)
             return True
+        return False
+
+    def _try_once(self) -> None:
+        if (snapshot := self._reporter.snapshot()) is None:
+            return
         self.interval = self._target.interval
-        exporter = self._exporter = self._exporter or self._class(endpoint=self._target.url)
-        complaints = _thread.complaints = []
+        request = self._encoder.encode(snapshot)
         # As the SDK's own reader does, so that an instrumented HTTP client does not trace this.
         token = context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
         try:
-            if exporter.export(self._encode(snapshot)) is export.MetricExportResult.SUCCESS:
-                return True
-        except Exception as error:  # noqa: BLE001 (older exporters raise connection errors)
-            complaints.append(repr(error))
+            partial = self._send(self._target, request).partial_success
+        except NotDelivered:
+            raise
+        except Exception as error:  # noqa: BLE001 (a certificate that has gone, or a provider's own)
+            raise NotDelivered(type(error).__name__, str(error)) from None
         finally:
             context.detach(token)
-        url = urlsplit(self._target.url)
-        where = url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
-        cause = complaints[0] if complaints else "no reason given"
-        message = f"cannot push to {where}: {cause}. The next push that arrives brings all totals"
-        self.faults.report("otlp", message, key="otlp")
-        return False
+        if rejected := partial.rejected_data_points:
+            detail = f"{rejected} of them: {partial.error_message or 'no reason given'}"
+            raise NotDelivered("the receiver rejected data points", detail)
+        if partial.error_message:
+            message = f"{self._where} took the push, and says: {one_line(partial.error_message)}"
+            self.faults.warn(message, key="otlp advice")
 
-    def finish(self) -> None:
-        exporter, self._exporter = self._exporter, None
-        if exporter:
-            exporter.shutdown(timeout_millis=0)
+    def _warn(self, failure: NotDelivered) -> None:
+        self._warned = True
+        pause = f" It asks for a pause of {failure.after:.0f} s." if failure.after else ""
+        self.faults.warn(
+            f"cannot push to {self._where}: {failure}.{pause} "
+            "The next push that arrives brings all totals",
+            key=("otlp", failure.cause),
+        )
 
-    def _encode(self, snapshot: Snapshot) -> export.MetricsData:
-        who = snapshot.identity
-        # These become `job` and `instance`. The id is stable so that a restarted rank continues
-        # its own series, instead of leaving them behind as a rank that went silent.
-        service = {"service.name": "trainstat", "service.instance.id": f"{who.run}/{who.rank}"}
-        resource = Resource(service).merge(self._attributes)
-        scope = InstrumentationScope("trainstat")
-        metrics = _metrics(snapshot, int(self._started * 1e9))
-        scoped = export.ScopeMetrics(scope, metrics, "")
-        return export.MetricsData([export.ResourceMetrics(resource, [scoped], "")])
+    def _warn_unconfirmed(self) -> None:
+        if not self._warned:
+            self.faults.warn(f"cannot push to {self._where}: no answer in time to the last values")
 
 
-def _metrics(snapshot: Snapshot, start: int) -> list[export.Metric]:
-    now = int(snapshot.heartbeat * 1e9)
-    numbers: dict[Metric, list[export.NumberDataPoint]] = {}
-    histograms: dict[Metric, list[export.HistogramDataPoint]] = {}
-    for metric, labels, value in snapshot.series():
-        if isinstance(value, Histogram):
-            counts = [b - a for a, b in itertools.pairwise((0, *value.counts))]
-            point = export.HistogramDataPoint(
-                labels, start, now, value.counts[-1], value.sum, counts, metric.buckets,
-                min=None, max=None,  # optional in OTLP, and not measured
-            )  # fmt: skip
-            histograms.setdefault(metric, []).append(point)
-        else:
-            numbers.setdefault(metric, []).append(export.NumberDataPoint(labels, start, now, value))
+class _Closer(Worker):
+    """A thread for the last push alone, which must not wait behind a request that hangs.
 
-    data: dict[Metric, export.Sum | export.Gauge | export.Histogram] = {}
-    for metric, points in numbers.items():
-        counter = metric.kind == "counter"
-        data[metric] = export.Sum(points, _CUMULATIVE, True) if counter else export.Gauge(points)
-    for metric, buckets in histograms.items():
-        data[metric] = export.Histogram(buckets, _CUMULATIVE)
-    # Under their full Prometheus names, which come out the same with or without translation.
-    return [export.Metric(m.name, m.help, m.unit, points) for m, points in data.items()]
+    It starts with the other, since Python may refuse to start one while it shuts down.
+    """
+
+    def __init__(self, faults: Faults, push: Callable[[], bool]) -> None:
+        super().__init__("otlp-last", faults)
+        self._push = push
+
+    def job(self) -> bool:
+        return self._push()
+
+
+class _Watched(Ticket):
+    """Another ticket, and what to call if waiting for it is in vain."""
+
+    def __init__(self, ticket: Ticket, failed: Callable[[], None]) -> None:
+        super().__init__(last=ticket.last)
+        self._ticket, self._failed = ticket, failed
+
+    def wait(self, deadline: float) -> bool:
+        if not (succeeded := self._ticket.wait(deadline)):
+            self._failed()
+        return succeeded
+
+
+def _transport(target: Target) -> Send:
+    if target.protocol != "grpc":
+        from trainstat.outputs import otlp_http
+
+        return otlp_http.send
+    try:
+        from trainstat.outputs import otlp_grpc
+    except ImportError:
+        return _without_grpc
+    return otlp_grpc.send
+
+
+def _without_grpc(*_: object) -> ExportMetricsServiceResponse:
+    raise NotDelivered(
+        "OTEL_EXPORTER_OTLP_PROTOCOL=grpc needs trainstat's grpc extra: pip install "
+        "opentelemetry-exporter-otlp-proto-grpc, or use http/protobuf"
+    )

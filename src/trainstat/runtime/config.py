@@ -1,5 +1,7 @@
 """Settings: the argument, then the `TRAINSTAT_*` variable, then the default."""
 
+import functools
+import logging
 import math
 import os
 import socket
@@ -17,6 +19,7 @@ PathLike = str | os.PathLike[str]
 DEFAULT_PORT = 23640
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_LINGER = 60.0
+_SERVICE_LINKS = ("tcp://", "udp://", "sctp://")
 
 
 class Endpoint(Struct, frozen=True):
@@ -51,6 +54,12 @@ def setting(argument: str, value: object, variable: str, parse: Callable[[Any], 
         raise ValueError(f"{argument}={value!r} is not usable: {error}") from None
 
 
+@functools.cache  # so that it is said once, however many ranks this process exports
+def ignore(variable: str, reason: str) -> None:
+    """Warn of a variable that is of no use to us, and was perhaps set for another program."""
+    logging.getLogger("trainstat").warning("trainstat: ignoring %s: %s", variable, reason)
+
+
 def disabled() -> bool:
     return bool(setting("", None, "TRAINSTAT_DISABLED", _boolean))
 
@@ -78,7 +87,10 @@ def endpoint(
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
 ) -> Endpoint:
-    port = setting("port", port, "TRAINSTAT_PORT", _port)
+    if port is None and os.environ.get("TRAINSTAT_PORT", "").startswith(_SERVICE_LINKS):
+        ignore("TRAINSTAT_PORT", 'Kubernetes sets it to a URL if a Service is called "trainstat"')
+    else:
+        port = setting("port", port, "TRAINSTAT_PORT", _port)
     cert = setting("tls_cert", tls_cert, "TRAINSTAT_TLS_CERT", readable_file)
     key = setting("tls_key", tls_key, "TRAINSTAT_TLS_KEY", readable_file)
     if key and not cert:

@@ -1,0 +1,76 @@
+"""A snapshot as an OTLP request.
+
+Not by the SDK's encoder: importing that raises if a variable such as a span limit is invalid.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.metrics.v1 import metrics_pb2 as proto
+from opentelemetry.sdk.resources import OTELResourceDetector
+
+from trainstat.catalog import Metric
+from trainstat.model.snapshot import Snapshot
+from trainstat.model.values import Histogram
+from trainstat.runtime import clock
+
+
+class Encoder:
+    """Its totals start when it is made."""
+
+    def __init__(self) -> None:
+        self._started = int(clock.wall() * 1e9)
+        found = OTELResourceDetector().detect().attributes
+        self._resource = {_utf8(key): _utf8(value) for key, value in found.items()}
+
+    def encode(self, snapshot: Snapshot) -> ExportMetricsServiceRequest:
+        who = snapshot.identity
+        # These become `job` and `instance`. The id is stable so that a restarted rank continues
+        # its own series, instead of leaving them behind as a rank that went silent.
+        service = {"service.name": "trainstat", "service.instance.id": f"{who.run}/{who.rank}"}
+        request = ExportMetricsServiceRequest()
+        owner = request.resource_metrics.add()
+        owner.resource.attributes.extend(_attributes(service | self._resource))
+        scoped = owner.scope_metrics.add()
+        scoped.scope.name = "trainstat"
+
+        messages: dict[Metric, proto.Metric] = {}
+        for metric, labels, value in snapshot.series():
+            if metric not in messages:
+                # Under its full Prometheus name, which is the same with or without translation.
+                messages[metric] = scoped.metrics.add(
+                    name=metric.name, description=metric.help, unit=metric.unit
+                )
+            point = _add_point(messages[metric], metric, value)
+            point.attributes.extend(_attributes(labels))
+            point.start_time_unix_nano = self._started
+            point.time_unix_nano = int(snapshot.heartbeat * 1e9)
+        return request
+
+
+def _add_point(message: proto.Metric, metric: Metric, value: float | Histogram) -> Any:
+    if isinstance(value, Histogram):
+        message.histogram.aggregation_temporality = proto.AGGREGATION_TEMPORALITY_CUMULATIVE
+        return message.histogram.data_points.add(
+            count=value.counts[-1],
+            sum=value.sum,
+            bucket_counts=[b - a for a, b in itertools.pairwise((0, *value.counts))],
+            explicit_bounds=metric.buckets,
+        )
+    if metric.kind == "counter":
+        message.sum.aggregation_temporality = proto.AGGREGATION_TEMPORALITY_CUMULATIVE
+        message.sum.is_monotonic = True
+        return message.sum.data_points.add(as_double=value)
+    return message.gauge.data_points.add(as_double=value)
+
+
+def _attributes(labels: Mapping[str, str]) -> list[KeyValue]:
+    return [KeyValue(key=key, value=AnyValue(string_value=text)) for key, text in labels.items()]
+
+
+def _utf8(value: object) -> str:
+    """A variable may hold bytes that are not UTF-8, which protobuf refuses."""
+    return str(value).encode(errors="replace").decode()
