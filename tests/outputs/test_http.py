@@ -11,7 +11,7 @@ import trustme
 import trainstat
 from tests.support.examples import GC
 from tests.support.jobs import on_demand_server
-from tests.support.scrape import scrape
+from tests.support.scrape import Scrape, scrape
 from trainstat.outputs.http import MAX_CONNECTIONS
 
 
@@ -93,6 +93,14 @@ def test_tls_and_token_reach_the_on_demand_server_but_not_its_command_line(monke
         request(port)
     with open(f"/proc/{on_demand_server(port)}/cmdline") as command_line:
         assert "sesame" not in command_line.read()
+
+
+def test_a_large_scrape_arrives_whole_over_tls(tls):
+    for number in range(300):
+        trainstat.record(GC, name=f"heap{number}")
+    body = request(serve(port=0, **tls[0]), tls=tls[1])[2]
+    assert len(body) > 2**17
+    assert len(Scrape(body.decode()).select("gc_cycles_total")) == 301
 
 
 @pytest.mark.parametrize("secure", [False, True])

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import hmac
+import io
 import ipaddress
 import logging
 import selectors
@@ -17,6 +18,7 @@ from time import monotonic
 from msgspec.structs import replace
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
+from trainstat.outputs.connection import Plain, Secure
 from trainstat.outputs.sharing import Shared
 from trainstat.runtime import forks, threads
 from trainstat.runtime.config import Endpoint
@@ -144,7 +146,7 @@ class HttpServer:
     def _accept(self) -> None:
         with self._listener.as_socket() as listener:
             listener.setblocking(False)
-            connection = Descriptor(listener.accept()[0].detach())
+            connection = Descriptor(listener._accept()[0])  # type: ignore[attr-defined]
         self.connections[connection] = monotonic() + _GRACE_SECONDS
         try:
             threads.start(lambda: self._answer(connection), "trainstat-answer")
@@ -154,26 +156,12 @@ class HttpServer:
 
     def _answer(self, connection: Descriptor) -> None:
         try:
-            with connection.as_socket() as plain:
-                if self._tls is None:
-                    _Handler(plain, connection, self)
-                else:
-                    self._answer_securely(plain, connection, self._tls)
+            plain = Plain(connection, IDLE_SECONDS)
+            _Handler(Secure(plain, self._tls) if self._tls else plain, connection, self)
         except (OSError, ValueError):
             pass  # the client left, stalled, or speaks another protocol
         finally:
             self._drop(connection)
-
-    def _answer_securely(
-        self, plain: socket.socket, connection: Descriptor, context: ssl.SSLContext
-    ) -> None:
-        if type(context) is not ssl.SSLContext:  # gevent has come since, and needs its own kind
-            context = self._tls = tls_context(self._endpoint) or context
-        secure = context.wrap_socket(plain, server_side=True, do_handshake_on_connect=False)
-        try:
-            _Handler(secure, connection, self)
-        finally:
-            secure.detach()
 
     def _drop(self, connection: Descriptor) -> None:
         self.connections.pop(connection, None)
@@ -189,11 +177,13 @@ def _shut_down(descriptor: Descriptor) -> None:
 class _Handler(BaseHTTPRequestHandler):
     server: HttpServer  # type: ignore[assignment]
     server_version, sys_version = "trainstat", ""
-    timeout = IDLE_SECONDS
 
-    def __init__(self, client: socket.socket, descriptor: Descriptor, server: HttpServer) -> None:
+    def __init__(self, stream: io.RawIOBase, descriptor: Descriptor, server: HttpServer) -> None:
         self._descriptor = descriptor
-        super().__init__(client, ("", 0), server)  # type: ignore[arg-type]
+        super().__init__(stream, ("", 0), server)  # type: ignore[arg-type]
+
+    def setup(self) -> None:
+        self.rfile, self.wfile = io.BufferedReader(self.request), self.request
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
@@ -202,10 +192,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif not self._authorised():
             self._reply(401, b"This endpoint needs its token.\n")
         elif path in self.server.routes:
-            accept, compress = (
-                self._header("Accept"),
-                gzip_accepted(self._header("Accept-Encoding")),
-            )
+            accept = self._header("Accept")
+            compress = gzip_accepted(self._header("Accept-Encoding"))
             self._allow(IDLE_SECONDS)
             body, content_type = self.server.shared[path].get(
                 (choose_encoder(accept)[1], compress), lambda: self._render(path, accept, compress)
@@ -220,10 +208,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *arguments: object) -> None:
         """Keep requests out of the job's output."""
-
-    def send_response(self, code: int, message: str | None = None) -> None:
-        self._descriptor.fileno()  # raises if the job has closed it while we waited
-        super().send_response(code, message)
 
     def _allow(self, seconds: float) -> None:
         """Keep this connection's place for so long, even if others are waiting."""

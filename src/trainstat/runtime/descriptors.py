@@ -4,14 +4,17 @@ After an `os.closerange`, one of our numbers can name a file of the job's. A fil
 would go on using that number, and close it when collected.
 """
 
+import _socket
 import errno
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from trainstat.runtime import process
+
+# It closes any descriptor. gevent's `os.close` does so only later, and Windows's takes no socket.
+_close = _socket.close
 
 _open: set["Descriptor"] = set()
 
@@ -48,9 +51,9 @@ class Descriptor:
         return self.is_ours() and (status.st_dev, status.st_ino) == self._identity
 
     @contextmanager
-    def as_socket(self) -> Iterator[socket.socket]:
-        """A socket object for this thread alone, since gevent ties each to the one that made it."""
-        borrowed = socket.socket(fileno=self.fileno())
+    def as_socket(self) -> Iterator[_socket.socket]:
+        """The bare socket type, since gevent's would open an event loop in each thread."""
+        borrowed = _socket.socket(fileno=self.fileno())
         try:
             yield borrowed
         finally:
@@ -61,7 +64,7 @@ class Descriptor:
         with suppress(KeyError, OSError):
             _open.remove(self)
             if ours:
-                socket.close(self._number)  # as `os.close`, but also for Windows's sockets
+                _close(self._number)
 
 
 if sys.platform == "win32":  # where a socket is no descriptor, so `os.closerange` spares it
@@ -82,7 +85,7 @@ else:
             lowest = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024) // 2
             return fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, lowest)
         finally:
-            os.close(number)
+            _close(number)
 
     def _identify(number: int) -> tuple[int, int]:
         status = os.fstat(number)
