@@ -10,9 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 import trainstat
-from tests.support import wait_for
+from tests.support import get, wait_for
 from tests.support.examples import GC
 from tests.support.jobs import node_directory, on_demand_server
+from tests.support.namespaces import unshare
 from tests.support.scrape import Scrape, scrape
 from trainstat.node import directory
 from trainstat.node.reader import MAX_LINGERING, Reader
@@ -182,3 +183,64 @@ def test_a_read_only_directory_does_not_make_a_live_rank_look_dead(jobs, port):
         "result = [snapshot.state for snapshot in reader.snapshots()]"
     )
     assert states == ["running"]
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o077])
+def test_a_parent_that_we_create_is_open_to_other_users(tmp_path, umask):
+    tmp_path.chmod(0o750)
+    earlier = os.umask(umask)
+    try:
+        directory.prepare(path := tmp_path / "a" / "b" / "trainstat-1-2")
+    finally:
+        os.umask(earlier)
+    modes = [stat.S_IMODE(folder.stat().st_mode) for folder in (path, *path.parents[:3])]
+    assert modes == [0o700, 0o1777, 0o755, 0o750]
+
+
+@pytest.mark.full
+def test_without_a_directory_a_rank_serves_alone_until_there_is_one(jobs, port, tmp_path):
+    (parent := tmp_path / "parent").touch()
+    ranks = [jobs.rank(rank, TRAINSTAT_DIR=parent, TRAINSTAT_LINGER=0) for rank in range(3)]
+    assert scrape(port).states() == {"0": "running"}
+    assert ranks[0].end() == 0
+    wait_for(lambda: scrape(port).states() in ({"1": "running"}, {"2": "running"}))
+    assert [len(rank.warnings()) for rank in ranks] == [1, 1, 1]
+    parent.unlink()
+    wait_for(lambda: scrape(port).states() == {"1": "running", "2": "running"})
+
+
+def test_a_rank_that_serves_alone_keeps_its_token(port):
+    Path(token := node_directory(port)).write_text("sesame")
+    trainstat.record(GC)
+    trainstat.start(token_file=token)
+    with pytest.raises(OSError, match="401"):
+        scrape(port)
+    assert b"gc_cycles" in get(
+        f"http://127.0.0.1:{port}/metrics", {"Authorization": "Bearer sesame"}
+    )
+
+
+@pytest.mark.full
+@pytest.mark.optional
+@pytest.mark.parametrize(
+    ("spoil", "mend"),
+    [("cat /dev/zero > filler", "rm filler"), ("mount -o remount,ro .", "mount -o remount,rw .")],
+    ids=["full", "read-only"],
+)
+def test_a_rank_serves_alone_on_a_disk_that_takes_nothing(jobs, port, tmp_path, spoil, mend):
+    (disk := tmp_path / "disk").mkdir()
+    job = jobs.python(under=unshare("--mount"), TRAINSTAT_DIR=disk, TRAINSTAT_LINGER=0)
+
+    def shell(command):
+        return job.run(f"result = os.system('(cd {disk} && {command}) 2>/dev/null')")
+
+    assert shell(f"mount -t tmpfs -o size=1m tmpfs {disk}") == 0
+    shell(spoil)
+    assert not job.run(
+        "exporter = trainstat.start(); trainstat.step(3); result = exporter.flush(20)"
+    )
+    assert scrape(port).value("training_samples_total") == 3
+    assert shell(mend) == 0
+    wait_for(lambda: scrape(port).value("exporter_errors_total", kind="snapshot") == 0)
+    wait_for(lambda: scrape(port).value("training_samples_total") == 3)
+    assert ["TRAINSTAT_DIR" in warning for warning in job.warnings()] == [True]

@@ -13,7 +13,7 @@ from tests.support.examples import GC
 from tests.support.jobs import node_directory, on_demand_server, on_demand_servers
 from tests.support.receivers import HttpReceiver, points
 from tests.support.scrape import scrape
-from trainstat.node import daemon
+from trainstat.node import daemon, signature
 
 
 def serve(jobs, *arguments, **environment):
@@ -136,3 +136,39 @@ def test_a_rank_that_wanted_a_token_is_warned_when_the_server_has_none(jobs):
     (warning,) = jobs.rank(1, TRAINSTAT_TOKEN="sesame").warnings()
     assert "without a token" in warning
     assert "sesame" not in warning
+
+
+def lost_token(job):
+    return ["with a token, and is now served" in warning for warning in job.warnings()]
+
+
+@pytest.mark.full
+def test_an_operator_is_warned_of_taking_over_from_a_server_with_a_token(jobs, port):
+    jobs.rank(TRAINSTAT_TOKEN="sesame")
+    assert lost_token(serve(jobs)) == [True]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_a_rank_warns_when_a_server_with_a_token_gives_way_to_one_without(jobs, port, ending):
+    server = serve(jobs, TRAINSTAT_TOKEN="sesame")
+    rank = jobs.rank()
+    assert rank.warnings() == []
+    getattr(server.process, ending)()
+    wait_for(lambda: scrape(port).states() == {"0": "running"})
+    assert rank.run("result = exporter.flush(20)")
+    assert lost_token(rank) == [True]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "current", "warns"),
+    [
+        ("https://a:1 with a token", "http://a:1 with a token", True),
+        ("http://a:1 with a token", "http://b:1 without a token", True),
+        ("http://a:1 with a token", "http://b:1 with a token", False),
+        ("http://a:1 without a token", "https://a:1 with a token", False),
+        ("", "http://a:1 without a token", False),
+    ],
+)
+def test_only_a_loss_of_protection_is_warned_of(earlier, current, warns):
+    assert bool(signature.downgrade(earlier, current)) is warns

@@ -59,9 +59,10 @@ class Jobs:
     def __init__(self, folder):
         self.folder, self.started = folder, []
 
-    def command(self, *arguments, **environment):
+    def command(self, *arguments, under=(), **environment):
         log = self.folder / f"job-{len(self.started)}.log"
-        self.started.append(Job([sys.executable, *map(str, arguments)], log, **environment))
+        command = [*under, sys.executable, *map(str, arguments)]
+        self.started.append(Job(command, log, **environment))
         return self.started[-1]
 
     def python(self, **environment):
