@@ -15,6 +15,7 @@ from tests.support.jobs import Jobs
 from trainstat.runtime import clock as real_clock
 
 _OUTSIDE = ("TRAINSTAT_", "OTEL_", "SLURM_", "OMPI_", "TORCHELASTIC_", "RANK", "WORLD_SIZE")
+_OUTSIDE += ("PMI", "MV2_", "NODE_RANK", "LOCAL_RANK", "_TRAINSTAT_")
 
 # A shell starts a background command with these ignored, and our children would inherit that.
 for _number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):

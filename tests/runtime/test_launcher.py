@@ -1,4 +1,5 @@
 import sys
+import uuid
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from trainstat.runtime.launcher import resolve
 
 SRUN = {"SLURM_JOB_ID": "77", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"}
 TORCHRUN = {"RANK": "11", "LOCAL_RANK": "3", "WORLD_SIZE": "16", "TORCHELASTIC_RUN_ID": "none"}
+LIGHTNING = {"LOCAL_RANK": "3", "NODE_RANK": "0", "WORLD_SIZE": "4"}
 MPI = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8"}
 
 
@@ -24,6 +26,13 @@ MPI = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8"}
         (SRUN | TORCHRUN | {"TORCHELASTIC_RUN_ID": "4711"}, ("77", "11", "16")),
         (MPI, ("train", "5", "8")),
         (SRUN | MPI, ("77", "5", "8")),
+        (TORCHRUN | {"TORCHELASTIC_RUN_ID": str(uuid.UUID(int=2**127))}, ("train", "11", "16")),
+        (SRUN | {"PMI_RANK": "3", "PMI_SIZE": "4"}, ("77", "3", "4")),
+        (SRUN | {"PMIX_RANK": "3"}, ("77", "3", None)),
+        (SRUN | {"PMIX_RANK": "1"}, ("77", "1", "2")),
+        (LIGHTNING, ("train", "3", "4")),
+        (SRUN | LIGHTNING, ("77", "3", "4")),
+        (SRUN | LIGHTNING | {"WORLD_SIZE": "2"}, ("77", "1", "2")),
         (SRUN | {"RANK": "-1"}, ("77", "1", "2")),
     ],
 )
@@ -62,3 +71,18 @@ def test_identity_is_fixed_at_the_first_publication(monkeypatch, port):
     monkeypatch.setenv("RANK", "4")
     assert exporter.flush(20)
     assert scrape(port).states() == {"3": "running"}
+
+
+def test_on_lightnings_later_nodes_the_rank_waits_for_the_process_group(monkeypatch, port):
+    for variable, value in (LIGHTNING | {"NODE_RANK": "1", "WORLD_SIZE": "8"}).items():
+        monkeypatch.setenv(variable, value)
+    trainstat.record(GC)
+    exporter = trainstat.start()
+    assert exporter.flush(20)
+    assert scrape(port).states() == {"1.3": "running"}
+    group = SimpleNamespace(
+        is_initialized=lambda: True, get_rank=lambda: 7, get_world_size=lambda: 8
+    )
+    monkeypatch.setitem(sys.modules, "torch.distributed", group)
+    assert exporter.flush(20)
+    assert scrape(port).states() == {"7": "running"}

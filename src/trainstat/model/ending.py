@@ -36,10 +36,10 @@ def settle(earlier: Ending | None, outcome: Ending) -> Ending:
     """The outcome decides the state, but a failure keeps the reason and time that it began with."""
     if earlier is None:
         return outcome
-    if outcome.reason == "unknown":
-        return earlier if earlier.state == "died" or earlier.reason == "stopped" else outcome
     if earlier.reason == "stopped":
         return replace(earlier, state=outcome.state)
+    if outcome.reason == "unknown":
+        return earlier if earlier.state == "died" else outcome
     if earlier.reason == outcome.reason and earlier.reason != "exception":
         return replace(earlier, detail=outcome.detail)
     failed_first = earlier.reason in ("exception", "exit_status")

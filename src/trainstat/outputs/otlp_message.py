@@ -30,7 +30,10 @@ class Encoder:
         who = snapshot.identity
         # These become `job` and `instance`. The id is stable so that a restarted rank continues
         # its own series, instead of leaving them behind as a rank that went silent.
-        service = {"service.name": "trainstat", "service.instance.id": f"{who.run}/{who.rank}"}
+        instance = f"{who.run}/{who.rank}"
+        if snapshot.launch and snapshot.launch.joined:
+            instance += "/printed"  # beside the rank's own series, so that a sum has both
+        service = {"service.name": "trainstat", "service.instance.id": instance}
         request = ExportMetricsServiceRequest()
         owner = request.resource_metrics.add()
         owner.resource.attributes.extend(_attributes(service | self._resource))

@@ -67,6 +67,9 @@ class _Hooks:
 
     def outcome(self) -> Ending:
         now, top = clock.wall(), self.top
+        # A spawned worker may have started us while it imported the script, outside that frame.
+        if (current := _top_frame()) and _is_bootstrap(current):
+            top = current
         if (error := self._uncaught()) is not None:
             return ending.of_error(error)
         if top and _is_bootstrap(top):
@@ -126,7 +129,12 @@ def _exit(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
         return function(*arguments, **keywords)
     except SystemExit as error:
         with suppress(Exception):
-            if threading.current_thread() is threading.main_thread():
+            caller = sys._getframe(2).f_globals.get("__name__", "")
+            if caller == "torch.multiprocessing.spawn":  # which so reports an uncaught exception
+                ending.failing(error.__context__)
+            # `multiprocessing` only repeats the status of a worker's own request.
+            repeated = caller.startswith("multiprocessing.") and ending.sign("exit")
+            if threading.current_thread() is threading.main_thread() and not repeated:
                 vars(error)["_trainstat"] = _Request(ending.of_error(error))
         raise
 

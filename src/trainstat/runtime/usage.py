@@ -36,7 +36,11 @@ class Usage:
 
     def __init__(self) -> None:
         self.has_started_ranks = False
-        self._counting, self._walking = _Budget(0.0002, 0.02), _Budget(0.0001, 0.1)
+        self._listing = _Budget(0.00015, 0.02)  # finding the workers: a file for each thread
+        self._counting = _Budget(0.00015, 0.01)  # two files for each worker
+        self._walking = _Budget(0.0001, 0.1)  # each worker's page tables
+        self._workers: list[int] = []
+        self._ranks: list[int] = []
         self._shared: dict[int, int] = {}  # each worker's shared bytes, the stalest first
         self._latest_shared = 0
         self._workers_memory = 0
@@ -47,10 +51,15 @@ class Usage:
 
     def read(self, *, fresh: bool = False) -> dict[Metric, float]:
         """Without `fresh`, the workers' part is as old as the budget demands."""
-        if fresh or self._counting.allows():
+        if listed := fresh or self._listing.allows():
+            with self._listing:
+                self._workers, self._ranks = family.descendants()
+            self.has_started_ranks |= bool(self._ranks)
+        if listed or (self._workers and self._counting.allows()):
             with self._counting:
-                workers = self._count()
-            self._weigh(workers)
+                resident = self._count()
+            if listed or len(resident) == len(self._workers):  # else there may be new ones
+                self._weigh(resident)
         values = {
             catalog.RANK_PID: float(os.getpid()),
             catalog.RANK_CPU: time.process_time() + self._others_cpu,
@@ -67,19 +76,19 @@ class Usage:
         """Add up the CPU time of others, and return each worker's resident bytes."""
         # Asked first, so that a worker that is reaped meanwhile is not counted twice.
         times = os.times()
-        workers, ranks = family.descendants()
-        self.has_started_ranks |= bool(ranks)
         resident, cpu = {}, times.children_user + times.children_system
-        for pid in (*workers, *ranks):
+        reaped_ranks = set(self._ranks_cpu)
+        for pid in (*self._workers, *self._ranks):
             with suppress(OSError):
                 seconds = sum(map(int, procfs.stat(pid)[procfs.CPU_TICKS])) / _ticks_per_second()
-                if pid in ranks or pid in self._ranks_cpu:
+                reaped_ranks.discard(pid)
+                if pid in self._ranks or pid in self._ranks_cpu:
                     self._ranks_cpu[pid] = seconds
                 else:
                     cpu += seconds
                     resident[pid] = procfs.resident_bytes(pid)
         # The kernel adds a reaped child's time to ours, even if it was a rank.
-        cpu -= sum(s for pid, s in self._ranks_cpu.items() if pid not in (*workers, *ranks))
+        cpu -= sum(self._ranks_cpu[pid] for pid in reaped_ranks)
         self._others_cpu = max(self._others_cpu, cpu)
         return resident
 
