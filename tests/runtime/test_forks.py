@@ -1,6 +1,9 @@
+import threading
+
 import pytest
 
 from tests.support.scrape import scrape
+from trainstat.runtime import forks
 
 # The job forks at the moment when another thread, inside `start`, raises this audit event.
 FORK_DURING = """
@@ -56,3 +59,14 @@ def test_a_thread_that_hangs_does_not_hold_up_a_fork(jobs):
     )
     assert status == 0
     assert "Exception" not in job.log.read_text()
+
+
+def test_threads_that_postpone_forks_do_not_wait_for_each_other():
+    def block():
+        with forks.postponed():
+            pass
+
+    with forks.postponed(60):
+        (thread := threading.Thread(target=block)).start()
+        thread.join(30)
+        assert not thread.is_alive()

@@ -14,7 +14,7 @@ from importlib.util import module_from_spec
 from types import BuiltinFunctionType
 from typing import TYPE_CHECKING
 
-__all__ = ["Lock", "RLock", "SimpleQueue", "block_sigpipe", "sleep", "start"]
+__all__ = ["Lock", "RLock", "SimpleQueue", "get_ident", "sleep", "start"]
 
 if TYPE_CHECKING:
     _native = _thread
@@ -24,6 +24,7 @@ else:  # a second instance of the built-in module, which nobody has patched
 
 Lock = _native.allocate_lock
 RLock = _native.RLock
+get_ident = _native.get_ident
 
 
 def start(target: Callable[[], object], name: str) -> Callable[[float], bool]:
@@ -32,7 +33,7 @@ def start(target: Callable[[], object], name: str) -> Callable[[float], bool]:
     running.acquire()
 
     def run() -> None:
-        block_sigpipe()
+        _block_sigpipe()
         try:
             target()
         finally:
@@ -61,7 +62,7 @@ def sleep(seconds: float) -> None:
         lock.acquire(timeout=seconds)
 
 
-def block_sigpipe() -> None:
+def _block_sigpipe() -> None:
     """For this thread and those it starts: a peer that hangs up must not kill the job.
 
     Python ignores the signal, but programs that write to pipes often restore its default.
