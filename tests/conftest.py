@@ -9,10 +9,10 @@ import pytest
 
 import trainstat.exporter
 import trainstat.store.store
-import trainstat.tracking.stopwatch
 from tests.support import free_port
 from tests.support.jobs import Jobs
 from trainstat.runtime import clock as real_clock
+from trainstat.tracking import aside
 
 _OUTSIDE = ("TRAINSTAT_", "OTEL_", "SLURM_", "OMPI_", "TORCHELASTIC_", "RANK", "WORLD_SIZE")
 _OUTSIDE += ("PMI", "MV2_", "NODE_RANK", "LOCAL_RANK", "_TRAINSTAT_")
@@ -28,6 +28,7 @@ def port(monkeypatch, tmp_path_factory):
     """Give each test, and the processes it starts, a port and a node directory of its own."""
     for variable in [name for name in os.environ if name.startswith(_OUTSIDE)]:
         monkeypatch.delenv(variable)
+    aside.stretches.set(())  # an earlier test may have timed them by another clock
     port = free_port()
     monkeypatch.setenv("TRAINSTAT_PORT", str(port))
     monkeypatch.setenv("TRAINSTAT_DIR", str(parent := tmp_path_factory.mktemp("node")))
@@ -49,9 +50,8 @@ def clock(monkeypatch):
     fake = SimpleNamespace(now=0.0)
     monkeypatch.setattr(real_clock, "monotonic", lambda: fake.now)
     monkeypatch.setattr(real_clock, "wall", lambda: 1_800_000_000 + fake.now)
-    trainstat.tracking.stopwatch._thread.epochs.clear()  # they were timed by another clock
-    yield fake
-    trainstat.tracking.stopwatch._thread.epochs.clear()
+    trainstat.store.store.DEFAULT.clear()  # it was born by the real clock
+    return fake
 
 
 def _fail_skip_in_ci(report):

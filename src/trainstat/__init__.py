@@ -13,6 +13,10 @@ from trainstat.stats import (
 )
 from trainstat.version import __version__
 
+log = _default.log
+phase = _default.phase
+progress = _default.progress
+ranks_per_sample = _default.ranks_per_sample
 record = _default.record
 remove = _default.remove
 step = _default.step
@@ -29,6 +33,10 @@ __all__ = [
     "ProfilingStats",
     "Registry",
     "__version__",
+    "log",
+    "phase",
+    "progress",
+    "ranks_per_sample",
     "record",
     "remove",
     "start",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
 
+from trainstat import catalog
 from trainstat.model.ending import Ending, State
 from trainstat.outputs.reporter import Reporter
 from trainstat.outputs.subjects import StartedProcess, Subject
@@ -14,7 +15,7 @@ from trainstat.registry import Registry, store_of
 from trainstat.runtime import config, ending, exits, forks, process, threads
 from trainstat.runtime.config import Endpoint, PathLike
 from trainstat.store.faults import log
-from trainstat.store.store import DEFAULT, Store
+from trainstat.store.store import DEFAULT, RANK, Store
 from trainstat.store.worker import Ticket, Worker
 
 if TYPE_CHECKING:
@@ -34,10 +35,11 @@ _on_start: list[Callable[[Store], object]] = []
 class Exporter:
     """A running exporter, as returned by `start`. It closes by itself when the program ends."""
 
+    _publisher: "Publisher | None" = None  # a default, since a pickle of release 0.1.0 has none
+
     def __init__(self, reporter: Reporter | None = None) -> None:
         self._reporter = reporter  # None when disabled or closed
         self._workers: list[Worker] = []
-        self._publisher: Publisher | None = None
         self._server: HttpServer | None = None
         self._port: int | None = None
         self._arguments: dict[str, object] = {}
@@ -101,6 +103,7 @@ class Exporter:
         deadline = monotonic() + timeout
         if (reporter := self._reporter) is None:
             return True
+        reporter.store.refresh()
         reporter.store.watchers.poll(patience=min(timeout / 2, 1.0))
         reporter.subject.refresh()
         tickets = [worker.request() for worker in self._workers]
@@ -167,6 +170,7 @@ def close_each(endings: list[tuple[Exporter, Ending | State]], *, exiting: bool 
         if reporter is None:
             continue
         del _running[reporter.store]
+        reporter.store.refresh()
         reporter.store.watchers.poll(patience=CLOSE_SECONDS / 4)
         if not exiting:
             reporter.subject.process = None
@@ -265,6 +269,11 @@ def on_start(callback: Callable[[Store], object]) -> None:
         _call(callback, store)
 
 
+def is_started(store: Store) -> bool:
+    """Whether the program has a running exporter of its own for `store`."""
+    return _running.get(store, _automatic) is not _automatic
+
+
 def start_for(subject: Subject, store: Store, arguments: dict[str, Any]) -> Exporter:
     """Export a rank that is not this process. The caller must close it."""
     if config.disabled():
@@ -276,7 +285,10 @@ def start_for(subject: Subject, store: Store, arguments: dict[str, Any]) -> Expo
 def _start_here(store: Store, arguments: dict[str, Any]) -> Exporter:
     if not _running:
         ending.forget()  # what befell an earlier run in this process
+    sharing = config.ranks_per_sample()
     exporter = Exporter._open(store, arguments, StartedProcess(store))
+    if sharing and catalog.RANKS_PER_SAMPLE not in store.channel("update", RANK).read():
+        store.update(RANK, {catalog.RANKS_PER_SAMPLE: sharing})
     exits.at_exit(_close_at_exit, _note_abrupt_exit)
     return exporter
 

@@ -1,17 +1,22 @@
 """The in-process registry: the public face of a store."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from trainstat import catalog
 from trainstat.model.labels import as_label
 from trainstat.runtime import config
 from trainstat.stats import Stats, as_count
 from trainstat.store import store
-from trainstat.store.store import Store
+from trainstat.store.store import RANK, Store
 from trainstat.store.watchers import Source
 from trainstat.tracking import loader
-from trainstat.tracking.batch_size import Count
+from trainstat.tracking.counts import Count
+from trainstat.tracking.phases import UNMEASURED, Phase, Phases
+from trainstat.tracking.scalars import Scalars
 from trainstat.tracking.stopwatch import CountedSteps
+from trainstat.tracking.tensors import is_being_compiled
+from trainstat.tracking.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -61,6 +66,7 @@ class Registry:
         name = as_label(name, "name")
         self._store.remove(name)
         self._store.part(CountedSteps).forget(name)
+        self._store.part(Scalars).forget(name)
 
     def track(
         self,
@@ -73,7 +79,7 @@ class Registry:
         """Wrap a data loader to measure steps, samples, data wait and epochs.
 
         `samples` and `tokens` are a number per batch or a function of the batch. By default
-        samples is the leading dimension of the first array in the batch.
+        samples is told from the batch's form.
         """
         return loader.track(self._store, iterable, as_label(name, "name"), samples, tokens)
 
@@ -83,15 +89,44 @@ class Registry:
         tokens = None if tokens is None else as_count(tokens, "tokens")
         self._store.part(CountedSteps).step(as_label(name, "name"), samples, tokens)
 
+    def phase(self, name: str) -> Phase:
+        """Count the time in a `with` block, or in a decorated function, as this phase."""
+        if is_being_compiled():
+            return UNMEASURED
+        phases = self._store.parts[Phases]
+        try:
+            return phases[name]  # type: ignore[no-any-return]
+        except (KeyError, TypeError):
+            return self._store.part(Phases).add(name)
+
+    def log(self, values: Mapping[str, Any], name: str = "default") -> None:
+        """Record numbers or one-element tensors by key. It never waits for a GPU."""
+        if not is_being_compiled():
+            self._store.parts[Scalars].log(values, name)
+
+    def progress(self, step: int, total: int | None = None, name: str = "default") -> None:
+        """State the job's own step count, and the count at which it means to end."""
+        if not is_being_compiled():
+            scalars = self._store.part(Scalars)
+            if scalars.progress(step, total, name) and self._store.admit(name):
+                scalars.users_progress.add(name)
+            self._store.part(Timeline).note_progress()
+
+    def ranks_per_sample(self, count: int) -> None:
+        """State how many ranks are handed the same samples as this one, itself included.
+
+        That is the product of the tensor, pipeline and context parallel sizes, as far as their
+        ranks all draw the batches. A run's totals are divided by it.
+        """
+        if not as_count(count, "count"):
+            raise ValueError("count includes this rank, so it must be 1 or more")
+        self._store.update(RANK, {catalog.RANKS_PER_SAMPLE: int(count)})
+
     def __reduce__(self) -> str | tuple[Any, ...]:
         return "DEFAULT" if self is DEFAULT else (Registry, (), vars(self))
 
     def __deepcopy__(self, memo: object) -> "Registry":
         return self
-
-
-DEFAULT = Registry()
-DEFAULT._store = store.DEFAULT
 
 
 def store_of(registry: Registry | None) -> Store:
@@ -102,3 +137,12 @@ def store_of(registry: Registry | None) -> Store:
             "pass settings by keyword"
         )
     return (registry or DEFAULT)._store
+
+
+def registry_of(store: Store) -> Registry:
+    registry = Registry.__new__(Registry)
+    registry._store = store
+    return registry
+
+
+DEFAULT = registry_of(store.DEFAULT)

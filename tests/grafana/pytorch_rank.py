@@ -8,10 +8,10 @@ import torch
 from torch import distributed, nn
 
 import trainstat
-from trainstat.integrations.torch import instrument, monitor
+from trainstat.integrations.torch import instrument, polling
 
 
-class Allocator(monitor.Allocator):
+class Allocator(polling.Allocator):
     requests = 0
 
     def read(self):
@@ -28,7 +28,7 @@ class Allocator(monitor.Allocator):
         return self._device("cuda:0", counters)
 
 
-monitor.Allocator = Allocator
+polling.Allocator = Allocator
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
 trainstat.start()

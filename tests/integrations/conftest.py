@@ -1,4 +1,5 @@
 import gc
+import sys
 
 import pytest
 
@@ -11,6 +12,12 @@ def _loopback_and_offline(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _forget_compilations():
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dynamo.counters.clear()
 
 
 @pytest.fixture
@@ -46,7 +53,5 @@ def now(monkeypatch):
         seconds = 1000.0
 
     monkeypatch.setattr(trainstat.runtime.clock, "monotonic", lambda: Now.seconds)
-    monkeypatch.setattr(
-        trainstat.tracking.stopwatch, "_thread", trainstat.tracking.stopwatch._Thread()
-    )
+    trainstat.store.store.DEFAULT.clear()  # it was born by the real clock
     return Now

@@ -138,7 +138,7 @@ def test_a_compiled_module_gets_no_other_graph():
 
 
 def test_an_unknown_batch_costs_the_samples_and_one_warning(warnings):
-    loader = batches(8, collate_fn=lambda rows: [[row[0].tolist() for row in rows]])
+    loader = batches(8, collate_fn=lambda rows: [[[1.0, 2.0, 3.0]]])
     trainer(TrainstatCallback(), max_epochs=1).fit(Model(), loader)
     assert (loop("train")["samples"], loop("train")["steps"]) == (None, 2)
     (warning,) = warnings()

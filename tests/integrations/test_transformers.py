@@ -137,12 +137,16 @@ def test_generation_counts_neither_its_tokens_nor_its_beams(trainer):
     assert loop("eval") == counts(7, steps=3, epochs=1)
 
 
-def test_the_shares_of_data_parallel_replicas_are_added(trainer):
+def test_a_batch_that_data_parallel_splits_counts_whole(trainer):
+    class Splitter(torch.nn.DataParallel):
+        def forward(self, input_ids, labels):
+            replicas = [self.module._replicate_for_data_parallel() for _ in range(2)]
+            halves = input_ids.chunk(2)
+            return sum(r(input_ids=h, labels=h).loss for r, h in zip(replicas, halves, strict=True))
+
     class Splitting(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
-            replicas = [model._replicate_for_data_parallel() for _ in range(2)]
-            halves = inputs["input_ids"].chunk(2)
-            return sum(r(input_ids=h, labels=h).loss for r, h in zip(replicas, halves, strict=True))
+            return Splitter(model)(**inputs)
 
     trainer(TrainstatCallback(), kind=Splitting).train()
     assert loop("train") == counts(44, steps=12, epochs=2)

@@ -12,9 +12,10 @@ from tests.support.examples import ALL, GC
 from tests.support.scrape import Scrape, collect
 from trainstat import catalog
 from trainstat.adapters import loop
+from trainstat.model.values import Labelled
 from trainstat.outputs import reporter
 from trainstat.runtime.usage import Usage
-from trainstat.store.store import DEFAULT
+from trainstat.store.store import DEFAULT, RANK
 
 GOLDEN = Path(__file__).with_name("golden.prom")
 AWKWARD = 'a "quoted" \\n\nname\r\t\0 with {braces}, é and 🏊'
@@ -27,6 +28,15 @@ def record_everything(advance=lambda seconds: None):
     trainstat.record(trainstat.GcStats(freed_bytes=2**64 - 1), AWKWARD)
     for _ in trainstat.track(range(3), samples=32, tokens=512, name="train"):
         advance(0.5)
+    trainstat.log({"loss": 0.25}, name="train")
+    trainstat.progress(3, total=10, name="train")
+    trainstat.ranks_per_sample(2)
+    device = {
+        Labelled(catalog.DEVICE_PHASE, ("forward",)): 0.125,
+        Labelled(catalog.DEVICE_INFO, ("cuda:0", "GPU-1")): 1,
+        catalog.PENDING_COLLECTIVES: 1,
+    }
+    DEFAULT.update(RANK, device)
     shown = {metric for values in DEFAULT.read().values() for metric in values}
     for metric in catalog.METRICS.values():  # those that only the integrations fill
         if metric not in shown and metric.labels == ("name",):

@@ -56,13 +56,14 @@ class _Slice(Struct, frozen=True):
 
 class _Memo(Struct):
     began: float | None = None
+    resumed: float = 0.0
     ended: float = 0.0
     open_epochs: int = 0
     last_duration: float = 0.0
     window: list[_Slice] = []
 
     def begin(self, now: float) -> None:
-        self.open_epochs += 1
+        self.open_epochs, self.resumed = self.open_epochs + 1, now
         if self.began is None:
             self.began = now
 
@@ -146,11 +147,15 @@ def read(memo: _Memo) -> Changes:
         catalog.PEAK_MEMORY: peak_memory(),
     }
     if recent := memo.recent(now):
-        # The step in progress dilutes the rates only once it has taken longer than the last one.
-        span = max(recent[-1].end, now - memo.last_duration) - recent[0].start
+        # The time in steps, so that the gaps between evaluations are left out. Steps of loops
+        # that share a name overlap, and then the time from the first to the last is less.
+        seconds = sum(piece.seconds for piece in recent)
+        span = min(seconds, recent[-1].end - recent[0].start)
+        if memo.open_epochs:  # the open step counts once it has taken longer than the last one
+            span += max(now - max(recent[-1].end, memo.resumed) - memo.last_duration, 0)
         steps = sum(piece.steps for piece in recent)
         samples = _total([piece.samples for piece in recent])
-        gauges[catalog.MEAN_BATCH] = sum(piece.seconds for piece in recent) / steps
+        gauges[catalog.MEAN_BATCH] = seconds / steps
         if span > 0:
             gauges[catalog.BATCH_RATE] = steps / span
             gauges[catalog.SAMPLE_RATE] = None if samples is None else samples / span

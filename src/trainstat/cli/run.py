@@ -22,22 +22,36 @@ rank_offset_option = click.option(
 @run_option
 @rank_offset_option
 @endpoint_options
-def run(command: tuple[str, ...], run: str | None, rank_offset: int, **settings: Any) -> None:
-    """Run a program and export the stats that it prints.
+@click.option(
+    "--no-instrument",
+    is_flag=True,
+    help="Do not measure PyTorch programs; only read what is printed.  [env: TRAINSTAT_INSTRUMENT=0]",
+)
+def run(
+    command: tuple[str, ...],
+    run: str | None,
+    rank_offset: int,
+    no_instrument: bool,
+    **settings: Any,
+) -> None:
+    """Run a command, measure the PyTorch programs that it starts, and export printed stats.
 
     Its input, output, signals and exit status are as they would be without trainstat.
 
     \b
+      trainstat run -- torchrun --nproc-per-node 8 train.py
       trainstat run -- cargo run --release
     """
     if os.name != "posix":
         raise click.ClickException("`run` needs Linux or macOS")
-    from trainstat.launch import child
+    from trainstat.launch import child, instrumenting
 
     child.fill_standard_streams()
     logging.getLogger("trainstat").setLevel(logging.WARNING)  # no start-up line
     with usage_errors():
-        disabled = config.disabled()
+        if not (disabled := config.disabled()):
+            config.ranks_per_sample()
+            os.environ.update(instrumenting.environment(config.instrument() and not no_instrument))
     try:
         status = child.become(command) if disabled else _run(command, run, rank_offset, settings)
     except OSError as error:

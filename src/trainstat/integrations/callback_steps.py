@@ -1,8 +1,11 @@
 """A framework's loops, followed through its callbacks instead of through an iterator."""
 
+from collections.abc import Callable
+
 from trainstat.runtime import clock
 from trainstat.store.store import Store
-from trainstat.tracking.stopwatch import Stopwatch, own_time
+from trainstat.tracking.stopwatch import Stopwatch
+from trainstat.tracking.timeline import Timeline
 
 
 class Loop:
@@ -11,36 +14,30 @@ class Loop:
     def __init__(self, store: Store, name: str) -> None:
         self._store, self._name = store, name
         self._stopwatch: Stopwatch | None = None
-        self._waiting_since: float | None = None
+        # For a callback that trainstat added: false once the program measures this loop itself.
+        self.wanted: Callable[[], bool] = lambda: True
 
-    def begin(self, head_start: float = 0.0) -> None:
-        if self._stopwatch is None:
-            self._stopwatch = Stopwatch(self._store, self._name, head_start)
-            self._waiting_since = self._stopwatch.started
-
-    def not_waiting(self, *, until_now: bool) -> None:
-        """Say that the time since the last step went on something other than data.
-
-        If that may go on after this call, the coming batch's wait is not known.
-        """
-        self._waiting_since = clock.monotonic() if until_now else None
+    def begin(self) -> None:
+        if self._stopwatch is None and self.wanted():
+            self._stopwatch = Stopwatch(self._store, self._name, clock.monotonic())
+            self._stopwatch.timeline.end_startup()
 
     def waited(self) -> float | None:
-        since = self._waiting_since
-        return None if since is None else own_time(since, clock.monotonic())
+        """The time spent drawing batches since the previous call."""
+        return self._store.part(Timeline).take_wait()
 
     def batch(self, samples: int | None, tokens: int | None, waited: float | None) -> None:
         self.end_step()
+        if not self.wanted():
+            self._stopwatch = None
         if self._stopwatch is not None:
             self._stopwatch.batch(samples, tokens, waited)
 
     def end_step(self) -> None:
-        if self._stopwatch is not None and self._stopwatch.in_step:
-            self._stopwatch.end_step()
-            self._waiting_since = self._stopwatch.started
+        if self._stopwatch is not None:
+            self._stopwatch.end_step(clock.monotonic())
 
     def end(self, *, whole: bool) -> None:
-        self.end_step()
-        if self._stopwatch is not None:
-            self._stopwatch.end(whole=whole)
-            self._stopwatch = None
+        stopwatch, self._stopwatch = self._stopwatch, None
+        if stopwatch is not None:
+            stopwatch.end(whole=whole)

@@ -1,30 +1,37 @@
 """A callback for the Trainer of Hugging Face Transformers."""
 
+import math
 import weakref
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
+from accelerate.state import GradientState  # type: ignore[import-untyped]
 from transformers import TrainerCallback
 
+from trainstat.adapters.loop import Batch
 from trainstat.integrations.callback_steps import Loop
-from trainstat.integrations.torch import instrument
-from trainstat.integrations.torch.hooks import Hooks
+from trainstat.integrations.torch.monitor import Monitor
+from trainstat.integrations.torch.updates import learning_rate
 from trainstat.registry import Registry, store_of
-from trainstat.runtime import clock, config
-from trainstat.tracking.batch_size import Count, Counts, leading_dimension
+from trainstat.tracking.batch_size import BatchSize
+from trainstat.tracking.counts import Count, Counts
+from trainstat.tracking.scalars import Scalars
 
 __all__ = ["TrainstatCallback"]
 
-Sizes = tuple[int | None, int | None]  # samples, tokens
+# The endings of the logged keys that repeat what trainstat measures itself.
+_NOT_PASSED_ON = (
+    *("epoch", "total_flos", "num_input_tokens_seen", "train_loss"),
+    *("runtime", "per_second", "preparation_time"),
+)
 
 
 class TrainstatCallback(TrainerCallback):
     """Measures the loops "train" and "eval", and all that `instrument` does.
 
     `samples` and `tokens` are a number per batch or a function of the model's keyword arguments.
-    By default they are the rows of the main input and the elements of `input_ids`.
+    By default they are the sequences in the main input and the elements of `input_ids`.
     """
 
     def __init__(
@@ -34,56 +41,59 @@ class TrainstatCallback(TrainerCallback):
         tokens: Count[Any] = None,
         registry: Registry | None = None,
     ) -> None:
-        self._registry, self._store = registry, store_of(registry)
+        self._store = store_of(registry)
         self._anew = partial(type(self), samples=samples, tokens=tokens, registry=registry)
-        self._counts = Counts(
-            self._store,
-            "TrainstatCallback",
-            _rows if samples is None else samples,
-            _input_ids if tokens is None else tokens,
-        )
+        self._counts = Counts(self._store, "TrainstatCallback", samples, tokens)
         self._train, self._eval = Loop(self._store, "train"), Loop(self._store, "eval")
-        self._hooks: Hooks | None = None
-        self._sizes: dict[int, Sizes] = {}  # by module: DataParallel splits a batch among replicas
-        self._last_forward: float | None = None
+        self._monitor: Monitor | None = None
+        self._losses: _Losses | None = None
+        self._sizes: tuple[int | None, Any] | None = None  # the latest batch's samples and tokens
         self._waited: float | None = None
-        self._from_the_start = self._optimizing = False
+        self._skips_padding, self._padding = False, None
+        self._from_the_start = self._optimizing = self._training = self._stands_in = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._anew, ()  # for hyperparameter searches
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._watch(kwargs["model"])
+        self._skips_padding = args.include_num_input_tokens_seen == "non_padding"
+        self._padding = getattr(kwargs.get("processing_class"), "pad_token_id", None)
+        Monitor.of(self._store)  # its probes see `train` and `evaluate` begin
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.on_train_end()  # it is not called after an exception
-        self._watch(kwargs["model"])
-        instrument(kwargs["model"], name="train", registry=self._registry)
+        self.on_train_end()
+        self.on_init_end(args, state, control, **kwargs)
+        self._drive(kwargs["model"])
+        self._training = True
         self._from_the_start = float(state.epoch or 0).is_integer()
+        self._report_progress(state)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        if self._hooks:
+        if self._monitor:
             self._train.begin()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        # All the batches of one optimiser step have been fetched by now.
-        self._waited, self._optimizing = self._train.waited(), True
-        self._take_sizes()
+        if self._monitor:  # all the batches of one optimiser step have been fetched by now
+            self._waited, self._optimizing, self._sizes = self._train.waited(), True, None
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
-        self._train.batch(*self._take_sizes(expected=True), self._waited)
-        self._train.end_step()
-        self._waited = 0.0
+        self._count(self._train, "train", self._waited)
+        self._waited = None if self._waited is None else 0.0
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.on_substep_end()
         self._optimizing = False
+        self._report_progress(state)
 
-    def on_log(self, *_: Any, **__: Any) -> None:
-        self._train.not_waiting(until_now=True)
-
-    def on_save(self, *_: Any, **__: Any) -> None:
-        self._train.not_waiting(until_now=True)
+    def on_log(self, *_: Any, logs: Mapping[str, Any] | None = None, **__: Any) -> None:
+        if not (self._monitor and self._losses):
+            return
+        for key, value in (logs or {}).items():
+            if key == "loss":
+                self._losses.logged(value)
+            elif type(value) in (int, float) and not key.endswith(_NOT_PASSED_ON):
+                name = "eval" if key.startswith("eval_") else "train"
+                self._monitor.scalars.put(name, key.removeprefix("eval_"), value)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         stopped = control.should_training_stop or control.should_epoch_stop
@@ -96,67 +106,127 @@ class TrainstatCallback(TrainerCallback):
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._eval.end(whole=False)
         self._train.end(whole=False)
-        self._optimizing = False
+        self._optimizing = self._training = False
+        if self._monitor:
+            self._monitor.drive(None)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not self._hooks:  # it was added to the Trainer later, and has missed this batch
-            self._watch(kwargs["model"])
-        if self._hooks:
-            # Nothing announces an evaluation, so it is dated back to this batch's forward pass.
-            now = clock.monotonic()
-            self._eval.begin(head_start=now - (self._last_forward or now))
-            self._eval.batch(*self._take_sizes(expected=True), None)
-            self._eval.end_step()
+        if self._monitor:
+            self._count(self._eval, "eval", self._eval.waited())
+        else:  # it was added to the Trainer later, and has missed this batch
+            self._trainstat_evaluating(kwargs["model"])
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
-        self._eval.end(whole=True)
-        self._train.not_waiting(until_now=True)
+        self._trainstat_evaluated(True)  # for a subclass with an evaluation loop of its own
 
-    def on_predict(self, *_: Any, **__: Any) -> None:
-        self.on_evaluate()
+    on_predict = on_evaluate
 
-    def _watch(self, model: Any) -> None:
-        """The Trainer shows callbacks no batch, so a hook on the model notes each one's size."""
-        if self._hooks:
-            self._hooks.remove()
-        if not config.disabled():
-            alive, myself = weakref.ref(self), weakref.proxy(self)  # the model may outlive us
-            self._hooks = Hooks(self._store.faults, lambda: alive() is not None)
-            self._hooks.before(model, lambda *call: myself._note(*call))
+    def _trainstat_stand_in(self, finder: Any) -> None:
+        """Measure on behalf of a program that did not ask, and give way to what it does itself."""
+        self._stands_in = True
+        self._train.wanted = partial(finder.may_count, "train")
+        self._eval.wanted = partial(finder.may_count, "eval")
+
+    # The probes call these three, for which the Trainer has no hook.
+
+    def _trainstat_evaluating(self, model: Any) -> None:
+        if not self._training:
+            self._drive(model)
+        if self._monitor:
+            self._sizes = None
+            self._eval.begin()
+
+    def _trainstat_evaluated(self, whole: bool) -> None:
+        self._eval.end(whole=whole)
+        if self._monitor and not self._training:
+            self._monitor.drive(None)
+
+    _trainstat_trained = on_train_end
+
+    def _drive(self, model: Any) -> None:
+        self._monitor = monitor = Monitor.of(self._store)
+        if monitor:
+            self._losses = _Losses(monitor.scalars)
+            if not self._stands_in:
+                monitor.wake()
+            monitor.drive(self._losses)
+            # The Trainer shows callbacks no batch, so each one's size is noted at the model.
+            note = weakref.WeakMethod(self._note)  # the model may outlive this callback
+            monitor.forward_times.watch(model, "train", lambda *call: (f := note()) and f(*call))
 
     def _note(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling():
-            return  # `torch.export`: to read a dynamic size would fix it
-        replica = id(module) if "_is_replica" in vars(module) else 0
-        if self._optimizing and replica in self._sizes:
+        if self._optimizing and self._sizes:
             return  # another pass over the same batch
-        self._last_forward = clock.monotonic()
         if kwargs.get("past_key_values") is None and kwargs.get("encoder_outputs") is None:
             # Not generation, which calls the model for each token and beam.
             main = getattr(module, "main_input_name", "input_ids")
             inputs = {main: args[0] if args else kwargs.get(main), **kwargs}
-            self._sizes[replica] = self._counts.of(inputs)
+            samples, tokens = self._counts.of(inputs, BatchSize())
+            self._sizes = samples, self._tokens(inputs) if self._counts.tokens is None else tokens
 
-    def _take_sizes(self, *, expected: bool = False) -> Sizes:
-        parts = [*self._sizes.values()]
-        self._sizes, self._last_forward = {}, None
-        if not parts:
-            if expected and self._hooks:
-                self._store.faults.warn(
-                    "cannot count the samples in a batch: the Trainer's model was not called on it"
-                )
-            return None, None
-        samples, tokens = (None if None in each else sum(each) for each in zip(*parts, strict=True))
-        return samples, tokens
+    def _tokens(self, inputs: Mapping[str, Any]) -> Any:
+        """A number, or a tensor that is read without waiting for the device."""
+        ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+        if not hasattr(ids, "numel"):
+            return None
+        if self._skips_padding and getattr(mask, "shape", None) == ids.shape:  # type: ignore[union-attr]
+            return mask.count_nonzero()  # type: ignore[union-attr]
+        if self._skips_padding and self._padding is not None:
+            return (ids != self._padding).sum()
+        return ids.numel()  # type: ignore[union-attr]
+
+    def _count(self, loop: Loop, name: str, waited: float | None) -> None:
+        if not self._monitor:
+            return
+        if self._sizes is None:
+            self._store.faults.warn(
+                "cannot count the samples in a batch: the Trainer's model was not called on it"
+            )
+        (samples, tokens), self._sizes = self._sizes or (None, None), None
+        if not (tokens is None or isinstance(tokens, int)):
+            channel = self._store.channel("loop", name)
+            self._monitor.scalars.read(tokens, lambda n: channel.add(Batch(None, int(n), None)))
+            tokens = None
+        loop.batch(samples, tokens, waited)
+        loop.end_step()
+
+    def _report_progress(self, state: Any) -> None:
+        if self._monitor:
+            self._monitor.scalars.progress(state.global_step, state.max_steps or None, "train")
 
 
-def _rows(inputs: Mapping[str, Any]) -> int:
-    if (rows := leading_dimension(inputs)) is None:
-        raise ValueError("the model's inputs hold no array")
-    return rows
+class _Losses:
+    """The Trainer logs its loss rarely, and by default with every NaN filtered out.
 
+    So each step's own loss is shown until the first is logged, and whenever it is not finite.
+    """
 
-def _input_ids(inputs: Mapping[str, Any]) -> Any:
-    """Padding is included: to leave it out would wait for the device."""
-    ids = inputs.get("input_ids")
-    return None if ids is None else ids.numel()
+    def __init__(self, scalars: Scalars) -> None:
+        self._scalars, self._gradients = scalars, GradientState()
+        self._sum = 0.0
+        self._has_logged = self._nonfinite = False
+
+    def backward(self, loss: Any) -> None:
+        if loss is not None:  # the Trainer has divided it among the accumulated batches
+            self._scalars.read(loss, partial(self._add, self._gradients.sync_gradients))
+
+    def logged(self, loss: Any) -> None:
+        if not self._nonfinite:
+            self._scalars.put("train", "loss", loss)
+        self._has_logged, self._nonfinite = True, False
+
+    def updated(self, optimizer: Any) -> None:
+        if not self._has_logged and (rate := learning_rate(optimizer)) is not None:
+            self._scalars.put("train", "learning_rate", rate)
+
+    def clipped(self, norm: Any) -> None:
+        if not self._has_logged:
+            self._scalars.put("train", "grad_norm", norm)
+
+    def _add(self, last: bool, loss: float) -> None:
+        self._sum += loss
+        if last:
+            self._nonfinite |= not math.isfinite(self._sum)
+            if self._nonfinite or not self._has_logged:
+                self._scalars.put("train", "loss", self._sum)
+            self._sum = 0.0

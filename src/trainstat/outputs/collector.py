@@ -33,4 +33,5 @@ class Collector:
     def collect(self) -> Iterable["Metric"]:
         from trainstat.outputs.prometheus import families
 
+        self._reporter.store.refresh()
         return [] if self._disabled else families(self._reporter.series())

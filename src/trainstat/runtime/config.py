@@ -71,6 +71,14 @@ def run_and_rank(run: str | None, rank: int | str | None) -> tuple[str | None, s
     )
 
 
+def instrument() -> bool:
+    return setting("", None, "TRAINSTAT_INSTRUMENT", _boolean) is not False
+
+
+def ranks_per_sample() -> int | None:
+    return setting("", None, "TRAINSTAT_RANKS_PER_SAMPLE", _one_or_more)
+
+
 def serve_mode(serve: str | None) -> str:
     return (
         setting("serve", serve, "TRAINSTAT_SERVE", one_of("process", "thread", "off")) or "process"
@@ -138,6 +146,12 @@ def _path(value: PathLike) -> str:
 def _boolean(value: str) -> bool:
     yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
     return one_of(*yes, *no)(value) in yes
+
+
+def _one_or_more(value: str) -> int:
+    if not (value.strip().isdecimal() and int(value)):
+        raise ValueError("use a whole number, 1 or more")
+    return as_count(int(value), "it")
 
 
 def _rank(value: object) -> str:

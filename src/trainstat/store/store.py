@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from trainstat.adapters import ADAPTERS
 from trainstat.adapters.adapter import Adapter
 from trainstat.model.labels import as_label
-from trainstat.model.values import Changes, Values, merge
+from trainstat.model.values import Changes, Values, apply, merge
 from trainstat.runtime import clock, process
 from trainstat.stats import Stats
 from trainstat.store.channel import Channel
@@ -21,6 +21,14 @@ RANK = ""  # the name under which metrics without a `name` label are kept
 
 # The channel of every name that is refused.
 DISCARD = Channel(Adapter(lambda items, memo: ({}, None), batch_size=1))
+
+
+class _Parts(dict[Any, Any]):
+    def __init__(self, store: "Store") -> None:
+        self._store = weakref.ref(store)
+
+    def __missing__(self, kind: Any) -> Any:
+        return self.setdefault(kind, kind(self._store()))
 
 
 class Store:
@@ -42,6 +50,10 @@ class Store:
     def update(self, name: str, changes: Changes) -> None:
         """Change metrics that no stats type carries."""
         self.channel("update", name).add(changes)
+
+    def drop_gauges(self, kind: type, name: str) -> None:
+        if channel := self.channels[kind].get(name):
+            channel.drop_gauges()
 
     def channel(self, kind: type | str, name: str) -> Channel:
         """Where to add the items of one of `ADAPTERS`. `remove` and `clear` replace it."""
@@ -67,7 +79,7 @@ class Store:
 
     def part(self, kind: Callable[["Store"], Part]) -> Part:
         """The one `kind(self)` of this store. In it a higher layer keeps what `clear` must drop."""
-        part: Part = self._parts.get(kind) or self._parts.setdefault(kind, kind(self))
+        part: Part = self.parts[kind]
         return part
 
     def read(self) -> dict[str, Values]:
@@ -82,7 +94,20 @@ class Store:
         for channels in self.channels.values():
             for name, channel in {**channels}.items():  # not `copy`: see `Channel._fold`
                 merge(names.setdefault(name, {}), channel.read())
+                for problem in channel.problems():
+                    message = f"dropped a value of {name!r} that cannot be counted: {problem}"
+                    self.faults.report("internal", message, key=("dropped", name))
+        for source in self.sources:
+            merge(names.setdefault(RANK, {}), apply({}, source()))
         return names
+
+    def refresh(self) -> None:
+        """For `flush` and `close`, which the program calls on a thread that may use its devices."""
+        for refresher in self.refreshers:
+            try:
+                refresher()
+            except Exception as error:  # noqa: BLE001
+                self.faults.report("integration", f"cannot read the latest values: {error!r}")
 
     def remove(self, name: str) -> None:
         self.watchers.remove(name)
@@ -92,7 +117,10 @@ class Store:
 
     def clear(self) -> None:
         self.watchers.remove()
+        closers = self.closers
         self._reset()
+        for close in closers:
+            close()
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # Whatever holds a store can be sent to another process, which starts with no totals.
@@ -106,9 +134,14 @@ class Store:
         self.generation = object()  # keep it, to learn later whether the store was cleared
         self.born = clock.monotonic()  # when the rank's life began
         self.faults = Faults()
-        self.watchers = Watchers(self.record, self.faults)
+        self.watchers = Watchers(self.record, self.drop_gauges, self.faults)
         self.channels: dict[type | str, dict[str, Channel]] = {kind: {} for kind in ADAPTERS}
-        self._parts: dict[object, Any] = {}
+        self.parts = _Parts(self)
+        # Each gives values of the rank that depend on when they are read. It must not block.
+        self.sources: list[Callable[[], Changes]] = []
+        # Each records what can be read only on the training thread. See `refresh`.
+        self.refreshers: list[Callable[[], None]] = []
+        self.closers: list[Callable[[], None]] = []  # called once the store is cleared
         self._names: set[str] = set()
         self._refused = ""
 

@@ -17,8 +17,8 @@ _MAX_PER_NAME = 4
 
 
 class Watchers:
-    def __init__(self, record: Record, faults: Faults) -> None:
-        self._record, self._faults = record, faults
+    def __init__(self, record: Record, lose: Callable[[type, str], None], faults: Faults) -> None:
+        self._record, self._lose, self._faults = record, lose, faults
         self._watchers: list[_Watcher] = []  # oldest first
         self._lock = threads.RLock()  # never held while a source runs
 
@@ -48,6 +48,7 @@ class Watchers:
             busy = watcher.busy_for()
             if busy > HUNG_AFTER:
                 watcher.complain(f"has not returned for {HUNG_AFTER:g} s")
+                self._deliver(watcher, None)
             elif busy < patience:
                 ticket = watcher.request()
                 if watcher.took < patience:
@@ -60,8 +61,13 @@ class Watchers:
         watcher.source = lambda: None
         watcher.request(last=True)
 
-    def _deliver(self, watcher: "_Watcher", stats: MemoryPoolStats | ProfilingStats) -> None:
+    def _deliver(self, watcher: "_Watcher", stats: MemoryPoolStats | ProfilingStats | None) -> None:
+        """None says that the source has failed, so its gauges are no longer known."""
         with self._lock:
+            if stats is None:
+                if watcher.is_pool is not None and watcher in self._watchers:
+                    self._lose(MemoryPoolStats if watcher.is_pool else ProfilingStats, watcher.name)
+                return
             watcher.is_pool = isinstance(stats, MemoryPoolStats)
             # Two sources of one type and name would look like endless resets: the newest stays.
             kind = watcher.name, watcher.is_pool
@@ -86,6 +92,7 @@ class _Watcher(Worker):
             stats: object = self.source()
         except BaseException as error:  # noqa: BLE001 (even SystemExit, which would end the thread)
             self.complain(f"raised {error!r}")
+            self._deliver(self, None)
             return False
         finally:
             self.took = self.busy_for()

@@ -1,15 +1,22 @@
-"""What `track` returns: a stand-in for a data loader that times each epoch."""
+"""What `track` returns: a stand-in for a data loader, which times each epoch over it."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sized
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from trainstat.runtime import clock
 from trainstat.store.store import Store
-from trainstat.tracking.batch_size import Count, Counts
+from trainstat.tracking import accelerate
+from trainstat.tracking.batch_size import BatchSize
+from trainstat.tracking.counts import Count, Counts
+from trainstat.tracking.proxy import Proxy, class_for, special_methods
 from trainstat.tracking.stopwatch import Stopwatch
+from trainstat.tracking.timeline import TRACKED_DATA, Timeline
 
 T = TypeVar("T")
+
+# Whoever reads both of these from a loader is building another one like it.
+_COPIED_TO_REBUILD = frozenset({"collate_fn", "worker_init_fn"})
 
 
 def track(
@@ -17,119 +24,167 @@ def track(
 ) -> "Tracked[T]":
     if not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
         raise TypeError(f"track() needs an iterable such as a data loader, not {source!r}")
-    # Separate classes, since frameworks take the mere presence of `__len__` as a promise.
-    wrapper: type[Tracked[T]]
-    if isinstance(source, Iterator):
-        wrapper = _TrackedSizedIterator if isinstance(source, Sized) else _TrackedIterator
-    else:
-        wrapper = _TrackedSized if isinstance(source, Sized) else Tracked
-    return wrapper(source, store, name, Counts(store, f"track(name={name!r})", samples, tokens))
+    accelerate.follow_rebuilds()
+    store.part(Timeline)  # from now on the rank shows its start-up
+    # A class of its own, so that a framework which calls `type(loader)(...)` gets a tracked one.
+    members = {"_trainstat": _Tracking(store, source, name, samples, tokens)}
+    base = _TrackedIterator if isinstance(source, Iterator) else Tracked
+    kind = type(type(source).__name__, (base,), {**special_methods(source), **members})
+    tracked: Tracked[T] = object.__new__(kind)
+    Proxy.__init__(tracked, source)
+    return tracked
 
 
-class _Forwarding:
-    """Has the attributes of its `_source`."""
+class _Tracking:
+    """The arguments of one call to `track`."""
 
-    _source: Any
+    def __init__(
+        self, store: Store, source: Any, name: str, samples: Count[Any], tokens: Count[Any]
+    ) -> None:
+        self.store, self.name, self.kind = store, name, type(source)
+        self.counts = Counts(store, f"track(name={name!r})", samples, tokens)
+        self.read: set[str] = set()
 
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("__"):  # or `copy` would find the source's `__deepcopy__`
-            raise AttributeError(attribute)
-        return getattr(object.__getattribute__(self, "_source"), attribute)
+    def arguments(self, source: Any) -> tuple[Any, ...]:
+        return self.store, source, self.name, self.counts.samples, self.counts.tokens
 
 
-class Tracked(_Forwarding, Generic[T]):
-    def __init__(self, source: Iterable[T], *arguments: Any) -> None:
-        vars(self).update(_source=source, _track_arguments=arguments)
+class Tracked(Proxy, Generic[T]):
+    __slots__ = ("_epoch", "_held")
+    _trainstat: ClassVar[_Tracking]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Tracked[Any]":
+        return track(*cls._trainstat.arguments(cls._trainstat.kind(*args, **kwargs)))
 
     def __iter__(self) -> Iterator[T]:
-        before = clock.monotonic()
-        iterator = iter(self._source)
-        kind = _SizedBatches if isinstance(iterator, Sized) else _Batches
-        return kind(iterator, clock.monotonic() - before, *self._track_arguments)
+        return _begin_epoch(type(self)._trainstat, Proxy.target(self))
 
-    def __setattr__(self, attribute: str, value: object) -> None:
-        setattr(self._source, attribute, value)
+    def __getattribute__(self, attribute: str) -> Any:
+        tracking = type(self)._trainstat
+        if attribute in _COPIED_TO_REBUILD:
+            tracking.read.add(attribute)
+            if tracking.read == _COPIED_TO_REBUILD:
+                tracking.store.faults.warn(
+                    f"something is building a new loader from the one tracked as "
+                    f"{tracking.name!r}, and the new one is not measured. Training is not "
+                    "affected. Call track() on the loader that your loop iterates"
+                )
+        return Proxy.__getattribute__(self, attribute)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._source, *self._track_arguments)
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return track, type(self)._trainstat.arguments(Proxy.target(self))
+
+    @staticmethod
+    def _trainstat_rebuild(tracked: "Tracked[Any]", rebuild: Callable[[Any], Any]) -> Any:
+        """Track what `rebuild` makes of the bare loader."""
+        return track(*type(tracked)._trainstat.arguments(rebuild(Proxy.target(tracked))))
 
     if TYPE_CHECKING:
 
         def __len__(self) -> int: ...
 
 
-class _TrackedSized(Tracked[T]):
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._source[index]
-
-
 class _TrackedIterator(Tracked[T]):
     """`next` and `for` share one epoch. A `for` loop takes it over, so that `break` ends it."""
 
     def __iter__(self) -> Iterator[T]:
-        if (batches := self._open_epoch()) is None:
-            batches = super().__iter__()
-        vars(self).update(_track_epoch=weakref.ref(batches), _track_held=None)
+        batches = _open_epoch(self)
+        if batches is None:
+            batches = Tracked.__iter__(self)
+        object.__setattr__(self, "_epoch", weakref.ref(batches))
+        object.__setattr__(self, "_held", None)
         return batches
 
     def __next__(self) -> T:
-        if (batches := self._open_epoch()) is None:
-            batches = vars(self)["_track_held"] = iter(self)
+        batches: Iterator[T] | None = _open_epoch(self)
+        if batches is None:
+            object.__setattr__(self, "_held", batches := iter(self))
         return next(batches)
 
-    def _open_epoch(self) -> Iterator[T] | None:
-        reference = vars(self).get("_track_epoch")
-        return reference() if reference else None
+
+def _open_epoch(tracked: Tracked[T]) -> Iterator[T] | None:
+    try:
+        return object.__getattribute__(tracked, "_epoch")()  # type: ignore[no-any-return]
+    except AttributeError:
+        return None
 
 
-class _TrackedSizedIterator(_TrackedIterator[T], _TrackedSized[T]):
-    pass
+def _begin_epoch(tracking: _Tracking, source: Any) -> Iterator[Any]:
+    timeline = tracking.store.part(Timeline)
+    began = timeline.enter(TRACKED_DATA)
+    try:
+        iterator = iter(source)  # where a DataLoader draws its seed and starts its workers
+    finally:
+        set_up = timeline.leave(TRACKED_DATA) - began
+    kind = _SizedBatches if hasattr(type(iterator), "__len__") else _Batches
+    return kind(tracking, iterator, source, set_up)
 
 
-class _Batches(Generic[T]):
-    """The iterator of one epoch.
+class _Batches:
+    """Draws and times one epoch's batches, in place of the loader's own iterator.
 
-    A generator would keep each batch alive through the step, end for good when the source raises,
-    and put off `iter(source)`, which is where a DataLoader draws its seed.
+    A generator would keep each batch alive through the step, and end for good if the source raised.
     """
 
     def __init__(
-        self, source: Iterator[T], set_up: float, store: Store, name: str, counts: Counts
+        self, tracking: _Tracking, source: Iterator[Any], loader: object, set_up: float
     ) -> None:
         self._stopwatch: Stopwatch | None = None
-        self._source, self._set_up_seconds = source, set_up
-        self._store, self._name, self._counts = store, name, counts
+        self._tracking, self._source, self._set_up = tracking, source, set_up
+        self._loader, self._size = id(loader), BatchSize.of_loader(loader)
+        self._feed: Any = None
 
-    def __iter__(self) -> Iterator[T]:
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return class_for(self, self._source)
+
+    def __getattr__(self, attribute: str) -> Any:  # such as `state_dict`
+        return getattr(vars(self).get("_source"), attribute)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._source.__reduce_ex__(protocol)
+
+    def __iter__(self) -> Iterator[Any]:
         return self
 
-    def __next__(self) -> T:
-        current = self._stopwatch
-        if current is None:
-            current = self._stopwatch = Stopwatch(self._store, self._name, self._set_up_seconds)
-        else:
-            current.end_step()
+    def __next__(self) -> Any:
+        stopwatch = self._stopwatch or self._begin()
+        timeline, feed = stopwatch.timeline, self._feed
+        if feed:
+            feed.requested()
+        stopwatch.end_step(timeline.enter(TRACKED_DATA))
         try:
             batch = next(self._source)
-        except StopIteration:
-            self._stopwatch = None
-            current.end(whole=True)
+        except BaseException as error:
+            timeline.leave(TRACKED_DATA)
+            if isinstance(error, StopIteration):
+                self._end(whole=True)
             raise
-        waited = clock.monotonic() - current.started
-        samples, tokens = self._counts.of(batch)
-        current.batch(samples, tokens, waited)
+        waited = timeline.leave(TRACKED_DATA) - stopwatch.started
+        samples, tokens = self._tracking.counts.of(batch, self._size)
+        stopwatch.batch(samples, tokens, waited)
+        if feed:
+            feed.fetched()
         return batch
 
     def __del__(self) -> None:
-        if self._stopwatch is not None:  # `break` drops the iterator
-            self._stopwatch.end(whole=False)
+        self._end(whole=False)  # `break` drops the iterator
+
+    def _begin(self) -> Stopwatch:
+        tracking, began = self._tracking, clock.monotonic() - self._set_up
+        listener = tracking.store.part(Timeline).listener
+        self._feed = listener and listener.tracked_feed(self._loader, began)
+        self._stopwatch = Stopwatch(tracking.store, tracking.name, began)
+        return self._stopwatch
+
+    def _end(self, *, whole: bool) -> None:
+        stopwatch, self._stopwatch = self._stopwatch, None
+        if stopwatch:
+            stopwatch.end(whole=whole)
+            if self._feed:
+                self._feed.ended(whole)
 
 
-class _SizedBatches(_Batches[T], _Forwarding):
-    """For a data loader's own iterator, which may have a length and a `state_dict`."""
-
+class _SizedBatches(_Batches):
     def __len__(self) -> int:
         return len(self._source)  # type: ignore[arg-type]

@@ -1,73 +1,63 @@
-"""The step timing under `track`, `step` and the frameworks' callbacks."""
-
-import threading
-from collections import deque
+"""The step timing under `track`, `step`, the callbacks and the loops that trainstat finds."""
 
 from trainstat.adapters.loop import Batch, Began, Ended, Step
 from trainstat.runtime import clock
 from trainstat.store.store import DISCARD, Store
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        # The (start, end) of this thread's finished epochs, without those nested in others.
-        self.epochs: deque[tuple[float, float]] = deque(maxlen=1024)
-
-
-_thread = _Thread()
-
-
-def own_time(start: float, end: float) -> float:
-    """The time from `start` to `end`, less the loops (evaluation, say) that ran within it."""
-    seconds = end - start
-    epochs = _thread.epochs
-    if epochs and epochs[-1][0] >= start:
-        seconds -= sum(stop - begin for begin, stop in epochs.copy() if begin >= start)
-    return seconds if seconds > 0 else 0.0
+from trainstat.tracking import aside
+from trainstat.tracking.timeline import RUNS_LOOP, Timeline
 
 
 class Stopwatch:
     """Times one epoch, whole or not. Each step starts where the one before it ended."""
 
-    def __init__(self, store: Store, name: str, head_start: float = 0.0) -> None:
+    def __init__(self, store: Store, name: str, began: float) -> None:
         self._store, self._name = store, name
-        self._opened = self.started = clock.monotonic() - head_start
-        self._channel = store.channel("loop", name)
-        self._channel.add(Began(self._opened))
-        self._epochs = _thread.epochs
+        self._opened = self.started = began
         self._samples: int | None = None
-        self.in_step = self._had_batch = self._interrupted = False
+        self.in_step = self._had_batch = False
+        self._open()
+        self._interrupted = False
 
     def batch(self, samples: int | None, tokens: int | None, waited: float | None) -> None:
         """Count the step's batch. That happens now, so that a step cut short still counts it."""
-        channel = self._store.channel("loop", self._name)
         # After `close` or `remove`, only a new batch brings the loop back: the end of an old step
         # must not reach the next run.
-        if channel is not self._channel:
-            self._channel, self._interrupted = channel, True
-            channel.add(Began(self.started))
+        if self._store.channels["loop"].get(self._name) is not self._channel:
+            self._open()
         self._samples = samples
         self.in_step = self._had_batch = True
-        channel.add(Batch(samples, tokens, waited))
+        self._channel.add(Batch(samples, tokens, waited))
 
-    def end_step(self) -> None:
+    def another_batch(self, samples: int | None, waited: float) -> None:
+        """Count a batch from a second loader, which is part of the same step."""
+        self._samples = None if None in (samples, self._samples) else samples + self._samples  # type: ignore[operator]
+        self._channel.add(Batch(samples, None, waited))
+
+    def end_step(self, now: float) -> None:
         if self.in_step:
-            now, started = clock.monotonic(), self.started
-            # Most steps hold no other loop, and then the subtraction saves a call.
-            nested = self._epochs and self._epochs[-1][0] >= started
-            duration = own_time(started, now) if nested else now - started
+            started, stretches = self.started, aside.stretches.get()
+            # Nothing was set aside in most steps, and then the subtraction saves a call.
+            plain = not stretches or stretches[-1][0] < started
+            duration = now - started if plain else aside.own_time(started, now)
             self._channel.add(Step(now, duration, self._samples))
             self.started, self.in_step = now, False
+            timeline = self.timeline
+            timeline.steps += 1
+            if timeline.on_step:
+                timeline.on_step(now)
 
-    def end(self, *, whole: bool) -> None:
-        self.end_step()
-        now = clock.monotonic()
-        epochs = self._epochs
-        while epochs and epochs[-1][0] >= self._opened:
-            epochs.pop()
-        epochs.append((self._opened, now))
+    def end(self, *, whole: bool, now: float | None = None) -> None:
+        now = clock.monotonic() if now is None else now
+        self.end_step(now)
+        aside.add(self._opened, now)
         whole = whole and self._had_batch and not self._interrupted
         self._channel.add(Ended(now, now - self._opened if whole else None))
+
+    def _open(self) -> None:
+        self._channel, self._interrupted = self._store.channel("loop", self._name), True
+        self._channel.add(Began(self.started))
+        self.timeline = self._store.part(Timeline)
+        self.timeline.claim(RUNS_LOOP)
 
 
 class CountedSteps:
@@ -78,11 +68,23 @@ class CountedSteps:
         self._previous: dict[str, float] = {}
 
     def step(self, name: str, samples: int, tokens: int | None) -> None:
-        if (channel := self._store.channel("loop", name)) is not DISCARD:
-            now, previous = clock.monotonic(), self._previous.get(name)
-            self._previous[name] = now
-            channel.add(Batch(samples, tokens, None))
-            channel.add(Step(now, None if previous is None else own_time(previous, now), samples))
+        timeline = self._store.part(Timeline)
+        if timeline.listener:
+            timeline.listener.user_stepped()
+        if (channel := self._store.channel("loop", name)) is DISCARD:
+            return
+        timeline.note_progress()
+        timeline.end_startup()
+        now, previous = clock.monotonic(), self._previous.get(name)
+        self._previous[name] = now
+        # The first step of an evaluation began with it, not at the last step of the one before.
+        if timeline.is_training_thread() and (began := timeline.set_aside_since()):
+            previous = max(previous or began, began)
+        channel.add(Batch(samples, tokens, timeline.take_wait()))
+        channel.add(Step(now, None if previous is None else aside.own_time(previous, now), samples))
+        timeline.steps += 1
+        if timeline.on_step:
+            timeline.on_step(now)
 
     def forget(self, name: str) -> None:
         self._previous.pop(name, None)

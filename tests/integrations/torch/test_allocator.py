@@ -1,12 +1,11 @@
-import json
-import os
-import subprocess
-import sys
+from threading import get_ident
 
 import pytest
 import torch
 
-from tests.support import ROOT
+import trainstat
+from tests.support import wait_for
+from tests.support.scrape import scrape
 from trainstat.integrations.torch import instrument
 
 
@@ -105,13 +104,32 @@ def test_a_missing_key_costs_its_metrics_and_one_warning(devices, polled, warnin
     assert "num_device_alloc" in warning
 
 
-def test_an_error_costs_the_pool_and_one_warning(devices, polled, warnings):
+def test_after_an_error_the_gauges_are_absent_until_it_works_again(devices, polled, warnings):
+    devices[0] = memory_stats(100, 10, reserved=4096, peak=3000)
+    before = pool(polled())
     devices[0] = None
     polled()
     scrape = polled()
-    assert pool(scrape) == {}
-    assert scrape.value("gc_pause_seconds_count") is not None
-    assert scrape.value("exporter_errors_total", kind="integration") == len(warnings()) == 1
+    assert before.keys() - pool(scrape).keys() == {"hit_ratio", "memory_bytes", "peak_memory_bytes"}
+    assert scrape.value("exporter_errors_total", kind="integration") >= len(warnings()) == 1
+    devices[0] = memory_stats(200, 10, reserved=8192, peak=3000)
+    assert pool(polled()).items() >= {"hits": 190, "memory_bytes": 8192, "resets": 0}.items()
+
+
+@pytest.mark.parametrize(
+    "work",
+    [lambda: torch.nn.ReLU()(torch.ones(1)), lambda: trainstat.step(1)],
+    ids=["model", "step"],
+)
+def test_it_is_read_only_on_the_training_thread(devices, monkeypatch, work):
+    """From another thread, `memory_stats` can deadlock with a custom allocator."""
+    readers = set()
+    stats = memory_stats(100, 10)
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda _: readers.add(get_ident()) or stats)
+    port = trainstat.start(port=0).port
+    work()
+    wait_for(lambda: scrape(port).value("pool_hits_total", name="cuda:0") == 90)
+    assert readers == {get_ident()}
 
 
 def test_cuda_is_left_alone_until_the_program_uses_it(polled, monkeypatch, warnings):
@@ -121,37 +139,3 @@ def test_cuda_is_left_alone_until_the_program_uses_it(polled, monkeypatch, warni
     instrument()
     assert pool(polled()) == {}
     assert not warnings()
-
-
-ON_A_GPU = """
-import json, torch, trainstat
-from tests.support.scrape import collect
-from trainstat.integrations.torch import instrument
-
-model = instrument(torch.nn.Linear(1024, 1024).cuda())
-exporter = trainstat.start(port=0)
-
-def totals(rows):
-    for count in rows:
-        model(torch.ones(count, 1024, device="cuda")).sum().backward()
-        torch.cuda.synchronize()
-    exporter.flush()
-    scrape = collect()
-    names = "pool_hits_total", "pool_misses_total", "training_forward_duration_seconds_count"
-    return [scrape.value(name) for name in names]
-
-print(json.dumps([totals([4096] * 20), totals([4096] * 2000), totals(range(8192, 65536, 8192))]))
-"""
-
-
-@pytest.mark.optional
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("expandable", [False, True])
-def test_on_a_gpu_only_growing_shapes_miss(expandable):
-    environment = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
-    output = subprocess.check_output([sys.executable, "-c", ON_A_GPU], env=environment, cwd=ROOT)
-    (warm_hits, warm_misses, _), (hits, misses, passes), (_, later_misses, _) = json.loads(output)
-    assert hits >= warm_hits + 2000
-    assert misses == warm_misses
-    assert later_misses >= misses + 7
-    assert passes >= 1

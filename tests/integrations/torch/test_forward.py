@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.support.scrape import collect
-from trainstat.integrations.torch import forward, instrument
+from trainstat.integrations.torch import instrument
 
 
 class Timed(nn.Linear):
@@ -77,89 +77,21 @@ def test_an_export_is_not_a_forward_pass():
     assert passes() == (None, None)
 
 
-def test_a_script_module_costs_the_metric_and_one_warning(warnings):
-    model = instrument(torch.jit.script(nn.Linear(2, 2)))
-    assert model(torch.ones(2)).shape == (2,)
+def test_a_script_module_is_timed():
+    assert instrument(torch.jit.script(nn.Linear(2, 2)))(torch.ones(2)).shape == (2,)
+    assert passes()[0] == 1
+
+
+def test_a_model_within_another_is_timed_alone(now):
+    inner = instrument(taking(0.25, now))
+    Timed(lambda: (taking(5, now)(), inner()))()
+    assert passes() == (1, 0.25)
+
+
+def test_a_model_within_compiled_code_gets_a_warning(warnings):
+    inner = instrument(nn.Linear(2, 2), name="inner")
+    model = torch.compile(nn.Sequential(inner), backend="eager")
+    for _ in range(10):
+        model(torch.ones(2)).sum().backward()
     assert passes() == (None, None)
-    assert len(warnings()) == 1
-
-
-class Gpu:
-    """Stands in for a device that runs behind the host. It has no way to wait for it."""
-
-    def __init__(self):
-        self.queued = self.done = 0.0  # milliseconds of work
-        self.capturing = False
-        self.events = 0
-
-    def event(gpu, enable_timing):
-        class Event:
-            def record(self, stream):
-                assert stream == "the stream of cuda:1"
-                assert not gpu.capturing
-                gpu.events += 1
-                self.at = gpu.queued
-
-            def query(self):
-                assert not gpu.capturing
-                return self.at <= gpu.done
-
-            def elapsed_time(self, end):
-                assert enable_timing
-                assert end.query()
-                return end.at - self.at
-
-        return Event()
-
-    def launch(self):
-        self.queued += 40
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    gpu = Gpu()
-    monkeypatch.setattr(forward, "_device_of", lambda _: torch.device("cuda:1"))
-    monkeypatch.setattr(torch.cuda, "Event", gpu.event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"the stream of {device}")
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
-    monkeypatch.setattr(torch.cuda, "synchronize", None)
-    return gpu
-
-
-class TestOnAGpu:
-    def test_the_time_is_the_devices_and_is_read_once_it_is_there(self, gpu, now, warnings):
-        model = instrument(Timed(gpu.launch))
-        for _ in range(5):
-            now.seconds += 1
-            model()
-        assert (gpu.events, passes()) == (2, (None, None))
-        gpu.done = gpu.queued
-        now.seconds += 1
-        model()
-        assert passes() == (1, 0.04)
-        assert not warnings()
-
-    def test_passes_are_sampled(self, gpu, now):
-        model = instrument(Timed(gpu.launch))
-        for _ in range(128):
-            now.seconds += 1 / 64
-            model()
-            gpu.done = gpu.queued
-        assert passes() == (18, pytest.approx(18 * 0.04))  # every seventh, and one is in flight
-
-    def test_a_graph_capture_is_left_alone(self, gpu, now, warnings):
-        model = instrument(Timed(gpu.launch))
-        model()
-        now.seconds += 1
-        gpu.capturing = True
-        model()
-        assert gpu.events == 2
-        assert not warnings()
-
-    def test_a_fault_costs_the_metric_and_one_warning(self, gpu, now, warnings, monkeypatch):
-        monkeypatch.setattr(torch.cuda, "Event", None)
-        model = instrument(Timed(gpu.launch))
-        for _ in range(3):
-            now.seconds += 1
-            model()
-        assert (gpu.queued, passes(), len(warnings())) == (120, (None, None), 1)
+    assert ["'inner' has no forward time" in warning for warning in warnings()] == [True]

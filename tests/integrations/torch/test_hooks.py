@@ -47,7 +47,7 @@ SETUPS = {
     "compiled, then watched": (lambda watch: watch(compiled(layers())), 6),
     "watched, then compiled": (lambda watch: compiled(watch(Net())), 6),
     "compiled in place": (lambda watch: compiled_in_place(watch(Net())), 6),
-    "inlined by the compiler": (lambda watch: compiled(watch(layers())), None),
+    "inlined by the compiler": (lambda watch: compiled(watch(layers())), 6),
 }
 
 

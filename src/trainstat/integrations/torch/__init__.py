@@ -1,4 +1,7 @@
-"""PyTorch: the CUDA allocator, the cycle collector, forward time, compilation and graph passes."""
+"""PyTorch: phases, the CUDA allocator, the cycle collector, compilation and graph passes."""
+
+# First, because under `trainstat run` this import sets off another, of the modules below.
+import torch  # noqa: F401
 
 from trainstat.integrations.torch.monitor import instrument
 from trainstat.integrations.torch.passes import freeze, optimize

@@ -18,6 +18,7 @@ _RETRIES = "num_alloc_retries"
 _OOMS = "num_ooms"
 
 _COUNTERS = (_REQUESTS, _MISSES, _RETURNED, _RETRIES, _OOMS)
+_READS_PER_LOOK = 10
 _POOL = {_REQUESTS, _MISSES, _RETURNED}
 
 
@@ -26,14 +27,19 @@ class Allocator:
         self._faults = faults
         self._previous: dict[str, Mapping[str, int]] = {}
         self._hits: dict[str, int] = {}
+        self._reads = 0
 
     def read(self) -> Iterator[tuple[str, MemoryPoolStats | Changes]]:
         # Only the native backend counts requests. Its counters are in host memory, so reading
         # them neither creates a context nor waits for the device.
         cuda = torch.cuda
         if cuda.is_initialized() and cuda.get_allocator_backend() == "native":  # type: ignore[no-untyped-call]
+            # Each device costs the training thread time, and most ranks use only one.
+            look_around = not self._previous or not self._reads % _READS_PER_LOOK
+            self._reads += 1
             for index in range(cuda.device_count()):
-                yield from self._device(f"cuda:{index}", cuda.memory_stats(index))
+                if look_around or f"cuda:{index}" in self._previous:
+                    yield from self._device(f"cuda:{index}", cuda.memory_stats(index))
 
     def _device(
         self, name: str, now: Mapping[str, int]

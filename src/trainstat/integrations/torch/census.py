@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain, compress
 from operator import itemgetter
 from threading import get_ident
@@ -40,7 +40,9 @@ def _note_death(collecting_thread: int, dead: list[int], reference: object) -> N
         dead.append(id(reference))
 
 
-_died = never_compiled(_note_death, torch.compiler.disable)
+@cache
+def _never_compiled_note_death() -> Any:
+    return never_compiled(_note_death)
 
 
 class Census:
@@ -56,7 +58,7 @@ class Census:
         self._unsized: set[int] = set()
         self._seen: set[int] = set()
         self._dead: list[int] = []
-        self._died = partial(_died, get_ident(), self._dead)
+        self._died = partial(_never_compiled_note_death(), get_ident(), self._dead)
 
     def add(self, *generations: int) -> None:
         with torch._C.DisableTorchFunction():  # or subclasses and modes would see these calls

@@ -1,40 +1,55 @@
 """Keeping our own functions away from `torch.compile`."""
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
-Action = Callable[..., None]
+Action = TypeVar("Action", bound=Callable[..., Any])
 
 
-def never_compiled(action: Action, otherwise: Callable[[Action], Action]) -> Action:
-    """Have `action` run as plain Python when it is called in the middle of compiled code.
+def never_compiled(action: Action) -> Action:
+    """Have `action`, and all that it calls, run as plain Python in the middle of compiled code.
 
     Dynamo would take it for the user's next frame and compile it. Unlike `torch.compiler.disable`
-    this imports nothing and breaks no graph, but it is private: without it, `otherwise` is applied.
+    this imports nothing and breaks no graph, but it is private: AttributeError if it has changed.
     """
-    try:
-        frames: Any = torch._C._dynamo.eval_frame
-        if hasattr(frames, "skip_code"):
-            return _skipped(action, frames.skip_code, frames.set_eval_frame)
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(action.__code__, frames._FrameExecStrategy(skip, skip))
-    except (AttributeError, TypeError):
-        return otherwise(action)
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        return cast(Action, _with_dynamo_off(action, frames.set_eval_frame))
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(action.__code__, frames._FrameExecStrategy(skip, skip))
     return action
 
 
-def _skipped(action: Action, skip_code: Any, set_eval_frame: Any) -> Action:
+def skip_frame(wrapper: Action) -> Action:
+    """Have Dynamo pass over `wrapper` itself, and treat what it calls as it would have."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(wrapper.__code__)
+    else:
+        actions = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(wrapper.__code__, frames._FrameExecStrategy(*actions))
+    return wrapper
+
+
+def has_compiled() -> bool:
+    """Whether there may be compiled code, whose guards would notice a function being replaced."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(getattr(dynamo, "compilation_time_metrics", None))
+
+
+def _with_dynamo_off(action: Callable[..., Any], set_eval_frame: Any) -> Callable[..., Any]:
     """Older versions can skip one frame, but not the frames that it calls."""
 
-    def skipped(*arguments: object) -> None:
-        if not torch.compiler.is_dynamo_compiling():
-            dynamo = set_eval_frame(None)
-            try:
-                action(*arguments)
-            finally:
-                set_eval_frame(dynamo)
+    def skipped(*arguments: object) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        dynamo = set_eval_frame(None)
+        try:
+            return action(*arguments)
+        finally:
+            set_eval_frame(dynamo)
 
-    skip_code(skipped.__code__)
-    return skipped
+    return skip_frame(skipped)

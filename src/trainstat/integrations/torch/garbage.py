@@ -7,8 +7,6 @@ import gc
 from collections.abc import Callable
 from typing import ClassVar
 
-import torch
-
 from trainstat import catalog
 from trainstat.integrations.torch.census import Census
 from trainstat.integrations.torch.dynamo import never_compiled
@@ -17,7 +15,7 @@ from trainstat.stats import GcStats
 from trainstat.store.store import Store
 
 NAME = "python"
-SHARE = 0.002  # of wall time, for the census of young collections, and again for full ones
+SHARE = 0.0002  # of wall time, for the census of young collections, and again for full ones
 
 
 class _Budget:
@@ -45,6 +43,7 @@ class CycleCollector:
         self._census: Census | None = None
         self._error: str | None = None
         self._met_unsized = self._error_reported = False
+        self.callback = never_compiled(self._callback)
         store.update(NAME, {catalog.GC_PAUSE: ()})
 
     def log_problems(self) -> None:
@@ -64,8 +63,6 @@ class CycleCollector:
             self._start(info["generation"])
         elif self._started is not None:
             self._stop(self._started)
-
-    callback = never_compiled(_callback, torch.compiler.disable)
 
     def _start(self, generation: int) -> None:
         self._started = now = clock.monotonic()

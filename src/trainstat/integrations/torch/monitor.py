@@ -1,29 +1,37 @@
-"""`instrument`, and the life of what it starts."""
+"""`instrument`, and the monitor that turns what the probes see into one store's metrics."""
 
 import gc
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
-from trainstat.integrations.torch import collectives
-from trainstat.integrations.torch.allocator import Allocator
-from trainstat.integrations.torch.compiler import Compiler
-from trainstat.integrations.torch.forward import ForwardTimer, time_forward
+from trainstat.integrations.torch import probes, sites  # noqa: F401 (`sites` declares the probes)
+from trainstat.integrations.torch.device import DeviceTimer
+from trainstat.integrations.torch.finder import LoopFinder
+from trainstat.integrations.torch.forward import ForwardTimes, unwrapped
 from trainstat.integrations.torch.garbage import CycleCollector
-from trainstat.integrations.torch.hooks import Hooks
+from trainstat.integrations.torch.patching import RAISED, Args, Kwargs
+from trainstat.integrations.torch.polling import Polls
+from trainstat.integrations.torch.sites.data import Epoch
 from trainstat.model.labels import as_label
-from trainstat.model.values import Changes
 from trainstat.registry import Registry, store_of
 from trainstat.runtime import config, process
-from trainstat.stats import MemoryPoolStats
 from trainstat.store.store import Store
+from trainstat.tracking.scalars import Scalars
+from trainstat.tracking.timeline import (
+    BACKWARD,
+    CHECKPOINT,
+    COMMUNICATION,
+    DATA,
+    FORWARD,
+    OPENS_PHASE,
+    OPTIMIZER,
+    RUNS_BACKWARD,
+    Timeline,
+)
 
 Model = TypeVar("Model", bound=torch.nn.Module | None)
-# Polled off the training thread, for what to record under which name.
-Probe = Callable[[], Iterable[tuple[str, MemoryPoolStats | Changes]]]
-
-_monitors: dict[Store, "Monitor"] = {}
 
 
 def instrument(
@@ -32,18 +40,20 @@ def instrument(
     name: str = "default",
     registry: Registry | None = None,
 ) -> Model:
-    """Measure this process's CUDA allocator, garbage collection and compilation, and `model`.
+    """Measure this process's phases, CUDA allocator, garbage collection and compilation.
 
-    `model` may be wrapped by DistributedDataParallel or `torch.compile`. It is returned, and its
-    forward time is recorded as `name`, in place of an earlier model's. All of this lasts until the
-    exporter is closed.
+    `model` may be wrapped by DistributedDataParallel or `torch.compile`. It is returned unchanged,
+    and its forward time is recorded as `name`, in place of an earlier model's. All of this lasts
+    until the exporter is closed.
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise TypeError(f"instrument() takes a torch.nn.Module, not a {type(model).__name__}")
     name = as_label(name, "name")
-    if (monitor := Monitor.of(store_of(registry))) and model is not None:
-        hooks = monitor.hooks(name)
-        time_forward(model, ForwardTimer(monitor.store, name), hooks)
+    if monitor := Monitor.of(store_of(registry)):
+        monitor.wake()
+        if model is not None:
+            monitor.forward_times.watch(model, name)
+            monitor.finder.name = monitor.finder.name or name
     return model
 
 
@@ -53,61 +63,190 @@ class Monitor:
     @staticmethod
     def of(store: Store) -> "Monitor | None":
         """The running monitor or else a new one; None in a process that should measure nothing."""
-        if config.disabled() or _is_helper_process():
-            return None
-        for old in [monitor for monitor in _monitors.values() if not monitor.alive()]:
-            old._end()
-        if store not in _monitors:
-            _monitors[store] = Monitor(store)
-        return _monitors[store]
+        helper = process.is_importing_script() or torch.utils.data.get_worker_info() is not None
+        return None if helper or config.disabled() else store.part(Monitor)
 
     def __init__(self, store: Store) -> None:
-        self.store = store
-        self._generation = store.generation
-        self._hooks: dict[str, Hooks] = {}
-        self._probes: dict[str, Probe] = {
-            "the CUDA allocator": Allocator(store.faults).read,
-            "torch.compile": Compiler().read,
-            "collectives": collectives.read,
-        }
-        self._collector = CycleCollector(store, self.alive)
-        gc.callbacks.append(self._collector.callback)
-        store.watchers.add(self._poll, "torch")
+        self.store, self._generation = store, store.generation
+        self.timeline, self.scalars = store.part(Timeline), store.part(Scalars)
+        self.forward_times = ForwardTimes(store, self.timeline)
+        self.finder = self.timeline.listener = LoopFinder(store, self.forward_times)
+        # Whoever runs the loop: the finder, or a framework's callback for as long as it trains.
+        self.driver: Any = self.finder
+        self.on_training: Callable[[], None] | None = None  # called at the first sign of it
+        self._device_timer = DeviceTimer(store, self.timeline, self.forward_times.observe)
+        self._polls: Polls | None = None
+        self._collector: CycleCollector | None = None
+        self._gpu: Any = None
+        self._stepping: list[int] = []  # the ids of the optimisers that are within their step
+        self._waits = 0
+        self._had_backward = self._had_optimizer = self._updated = False
+        store.closers.append(self.close)
+        probes.attach(self)
 
     def alive(self) -> bool:
         return self.store.generation is self._generation
 
-    def hooks(self, name: str) -> Hooks:
-        """An empty set of hooks that replaces the previous one of this name."""
-        if name in self._hooks:
-            self._hooks[name].remove()
-        self._hooks[name] = Hooks(self.store.faults, self.alive)
-        return self._hooks[name]
+    def wake(self) -> None:
+        """Start what costs a thread or time in the background. Until now only the probes ran."""
+        if self._polls is None:
+            self._polls = Polls(self.store, self.alive, lambda: self._waits > 0)
+            self._polls.on_training_thread += [self.scalars.collect, self._device_timer.collect]
+            self.timeline.on_step = self._polls.tick
+            try:
+                self._collector = CycleCollector(self.store, self.alive)
+            except (AttributeError, TypeError) as error:
+                self.store.faults.report("integration", f"cannot measure collections: {error!r}")
+            else:
+                self._polls.in_background.append(self._collector.log_problems)
+                gc.callbacks.append(self._collector.callback)
 
-    def _end(self) -> None:
-        del _monitors[self.store]
-        for hooks in self._hooks.values():
-            hooks.remove()
-        if self._collector.callback in gc.callbacks:
+    def drive(self, driver: Any) -> None:
+        """Have `driver` told of each loss, update and gradient norm. None gives that back."""
+        self.finder.evaluation.end()
+        self.driver, self.finder.paused = driver or self.finder, driver is not None
+
+    def close(self) -> None:
+        probes.detach(self)
+        self.timeline.listener = self.timeline.on_step = None
+        if self._collector and self._collector.callback in gc.callbacks:
             gc.callbacks.remove(self._collector.callback)
 
-    def _poll(self) -> None:
-        self._collector.log_problems()
-        for subject, probe in self._probes.copy().items():
-            try:
-                readings = list(probe())
-            except Exception as error:  # noqa: BLE001 (another version of torch)
-                del self._probes[subject]
-                message = f"cannot measure {subject} in torch {torch.__version__}: {error!r}"
-                self.store.faults.report("integration", message)
-                continue
-            for name, reading in readings if self.alive() else ():
-                if isinstance(reading, MemoryPoolStats):
-                    self.store.record(reading, name)
-                else:
-                    self.store.update(name, reading)
+    # The rest is called by the probes, on whichever thread the program calls PyTorch.
 
+    def enter(self, phase: str) -> None:
+        if phase == CHECKPOINT:
+            self.finder.evaluation.end()
+        elif phase == COMMUNICATION and self.timeline.is_training_thread():
+            self._waits += 1
+        self.timeline.enter(phase)
+        if self._device_timer.sampling and self.timeline.is_training_thread():
+            self._device_timer.mark()
 
-def _is_helper_process() -> bool:
-    """Whether this is a DataLoader worker, or a spawned process still importing the script."""
-    return process.is_importing_script() or torch.utils.data.get_worker_info() is not None
+    def leave(self, phase: str) -> None:
+        self.timeline.leave(phase)
+        if self.timeline.is_training_thread():
+            if phase == COMMUNICATION and self._waits:
+                self._waits -= 1
+            if self._device_timer.sampling:
+                self._device_timer.mark()
+
+    def probe_failed(self, message: str) -> None:
+        """The probe may have left its phase open."""
+        self.store.faults.report("integration", message)
+        for phase in (COMMUNICATION, BACKWARD, FORWARD, OPTIMIZER, DATA):
+            self.leave(phase)
+
+    def joining_group(self) -> None:
+        self._training()
+
+    def batch_requested(self, epoch: Epoch | None) -> bool:
+        if self.timeline.in_tracked_data() or not self.timeline.claim(OPENS_PHASE):
+            return False
+        if epoch and self.driver is self.finder:
+            if self not in epoch.feeds:
+                epoch.feeds[self] = self.finder.found_feed(epoch.loader, epoch.set_up)
+            epoch.feeds[self].requested()
+        self.enter(DATA)
+        return True
+
+    def batch_arrived(self, epoch: Epoch | None, batch: object) -> None:
+        self.leave(DATA)
+        if epoch and (feed := epoch.feeds.get(self)):
+            feed.fetched(batch, epoch.size)
+
+    def forward_began(self, module: Any, args: Args, kwargs: Kwargs, outermost: bool) -> Any:
+        if self.timeline.in_tracked_data() or not self.timeline.claim(OPENS_PHASE):
+            return None
+        module, trains = unwrapped(module), torch.is_grad_enabled()
+        evaluates = False
+        if outermost:
+            if self.driver is self.finder:
+                evaluates = self.finder.forward(module, trains, args, kwargs)
+            if self._gpu and trains and self._updated:
+                self._updated = False
+                self._device_timer.new_step(self._gpu)
+        model = self.forward_times.find(module)
+        if model and model.open:
+            model = None  # DDP or `torch.compile` calls the model that it wraps
+        if not (model or outermost):
+            return None
+        if model and model.on_call:
+            model.on_call(module, args, kwargs)
+        self.enter(FORWARD)
+        if model:
+            model.open = True
+        timed = model and trains and self.timeline.phase == FORWARD
+        return model, self.forward_times.clock() if timed else None, evaluates
+
+    def forward_ended(self, call: Any, result: object) -> None:
+        model, started, evaluates = call
+        self.leave(FORWARD)
+        if model:
+            model.open = False
+            if started is not None and result is not RAISED:
+                self.forward_times.ran(model, started)
+        if evaluates:
+            self.finder.evaluated()
+        if self._polls:
+            self._polls.tick(self.timeline.since)
+
+    def backward_began(self, loss: Any, trains: bool) -> None:
+        if self.timeline.claim(RUNS_BACKWARD if trains else OPENS_PHASE):
+            if trains:
+                self._training()
+                self.timeline.end_startup()
+                device = getattr(loss, "device", None)
+                self.forward_times.backward(device and device.type)
+                gpu = device if device and device.type == "cuda" else None
+                if gpu and gpu != self._gpu:
+                    self._device_timer.name(gpu)
+                self._gpu = gpu
+                # A pipeline stage starts from its activations, which are no loss.
+                self.driver.backward(loss if device and loss.numel() == 1 else None)
+            self.enter(BACKWARD)
+
+    def gradients_awaited(self) -> None:
+        self._waits += 1
+        self.timeline.enter_from_any_thread(COMMUNICATION)
+        self._device_timer.mark()
+
+    def backward_ended(self, *, waited: bool, trains: bool) -> None:
+        if self.timeline.is_training_thread():
+            if waited:
+                self.leave(COMMUNICATION)
+            self.leave(BACKWARD)
+            if trains and self.driver is self.finder:
+                self.finder.backward_ended(within_optimizer=bool(self._stepping))
+            # A compiled optimiser is never seen, and then each backward pass ends a step.
+            self._updated |= trains and not self._had_optimizer
+            if self._polls:
+                self._polls.tick(self.timeline.since)
+
+    def optimizer_began(self, optimizer: object) -> None:
+        if self.timeline.claim(RUNS_BACKWARD):
+            self._training()
+            if id(optimizer) in self._stepping:  # its last step raised, or calls its base class's
+                self._stepping.remove(id(optimizer))
+                self.leave(OPTIMIZER)
+            self.finder.evaluation.end()
+            self._stepping.append(id(optimizer))
+            self.enter(OPTIMIZER)
+
+    def optimizer_ended(self, optimizer: Any) -> None:
+        if self.timeline.is_training_thread() and id(optimizer) in self._stepping:
+            self._stepping.remove(id(optimizer))
+            self.leave(OPTIMIZER)
+            self._had_optimizer = self._updated = True
+            if not self._stepping:
+                self.driver.updated(optimizer)
+
+    def clipped(self, norm: Any) -> None:
+        # The norm of sharded gradients is itself sharded, and would need a collective.
+        if self.timeline.is_training_thread() and type(norm) is torch.Tensor:
+            self.driver.clipped(norm)
+
+    def _training(self) -> None:
+        if self.on_training:
+            announce, self.on_training = self.on_training, None
+            announce()

@@ -1,0 +1,20 @@
+"""Logged values: the latest of each key, and how many were not finite."""
+
+from math import isfinite
+
+from trainstat import catalog
+from trainstat.model.values import Changes, Labelled
+
+
+def fold(logs: list[dict[str, float]], _: None) -> tuple[Changes, None]:
+    latest: dict[str, float] = {}
+    nonfinite: list[str] = []
+    for values in logs:
+        latest.update(values)
+        if not isfinite(sum(values.values())):
+            nonfinite += [key for key, value in values.items() if not isfinite(value)]
+    changes: dict[Labelled, float] = {}
+    for key, value in latest.items():
+        changes[Labelled(catalog.SCALAR, (key,))] = value
+        changes[Labelled(catalog.NONFINITE, (key,))] = nonfinite.count(key)
+    return changes, None

@@ -1,0 +1,238 @@
+"""What the Lightning callback does. It is apart from any base class, since Lightning has two."""
+
+import inspect
+import math
+import sys
+from functools import partial
+from typing import Any
+
+from trainstat.integrations.callback_steps import Loop
+from trainstat.integrations.torch.monitor import Monitor
+from trainstat.integrations.torch.updates import learning_rate
+from trainstat.registry import Registry, store_of
+from trainstat.runtime import ending
+from trainstat.tracking.batch_size import BatchSize
+from trainstat.tracking.counts import Count, Counts
+from trainstat.tracking.timeline import EVALUATION
+
+_STEPS = {
+    "train": "training_step",
+    "eval": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
+
+
+class Hooks:
+    def __init__(
+        self,
+        *,
+        samples: Count[Any] = None,
+        tokens: Count[Any] = None,
+        registry: Registry | None = None,
+    ) -> None:
+        self._store = store_of(registry)
+        self._anew = partial(type(self), samples=samples, tokens=tokens, registry=registry)
+        self._counts = Counts(self._store, "TrainstatCallback", samples, tokens)
+        self._loops = {name: Loop(self._store, name) for name in _STEPS}
+        self._sizes: dict[str, BatchSize] = {}
+        self._monitor: Monitor | None = None
+        self._unseen: set[str] = set()
+        self._passed_on: dict[str, object] = {}
+        self._from_the_start = self._evaluating = self._stands_in = False
+        self._epoch_steps, self._accumulation = 0, 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._anew, ()  # for strategies that spawn their ranks
+
+    def stand_in(self, finder: Any) -> None:
+        """Measure on behalf of a program that did not ask, and give way to what it does itself."""
+        self._stands_in = True
+        for name, loop in self._loops.items():
+            loop.wanted = partial(finder.may_count, name)
+
+    def end_run(self, trainer: Any) -> None:
+        """For a stand-in, which is gone by the time that Lightning calls `on_exception`."""
+        if (error := sys.exc_info()[1]) is not None:
+            self.on_exception(trainer, None, error)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # A step that takes the iterator draws its own batches, and callbacks are not shown them.
+        self._unseen = {
+            name
+            for name, method in _STEPS.items()
+            if "dataloader_iter" in inspect.signature(getattr(pl_module, method)).parameters
+        }
+        self._drive(trainer)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._finish()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._monitor:
+            if trainer.received_sigterm:  # Lightning then exits with 0
+                ending.stopping()
+            else:
+                ending.failing(exception)
+        self._finish()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._drive(trainer)  # again, in case the module's `setup` started an exporter
+        self._begin("train", trainer.train_dataloader)  # a resumed epoch has no start of its own
+        self._from_the_start = False
+        if self._monitor:
+            self._monitor.forward_times.watch(pl_module, "train")
+            self._report_progress(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._pass_on_logged(trainer, "train")
+        self._begin("train", trainer.train_dataloader)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._from_the_start |= batch_idx == 0
+        self._epoch_steps = batch_idx + 1
+        self._accumulation = trainer.accumulate_grad_batches
+        self._pass_on_logged(trainer, "train")
+        self._batch("train", batch)
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._loops["train"].end_step()
+        self._report_progress(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._pass_on_logged(trainer, "train")
+        # `max_steps` can cut an epoch short, and `limit_train_batches` makes a short one whole.
+        exhausted = trainer.is_last_batch or self._epoch_steps == trainer.num_training_batches
+        self._loops["train"].end(whole=exhausted and self._from_the_start)
+        self._from_the_start = False
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._pass_on_logged(trainer, "train")
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._pass_on_logged(trainer, "train")
+        self._evaluate(True)
+        if not trainer.sanity_checking:
+            self._begin("eval", trainer.val_dataloaders)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._batch("eval", batch)
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._loops["eval"].end_step()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end("eval")
+        if not trainer.sanity_checking:
+            self._pass_on_logged(trainer, "eval")
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._evaluate(True)
+        self._begin("test", trainer.test_dataloaders)
+
+    def on_test_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._batch("test", batch)
+
+    def on_test_batch_end(self, *_: Any, **__: Any) -> None:
+        self._loops["test"].end_step()
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end("test")
+        self._pass_on_logged(trainer, "test")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._evaluate(True)
+        self._begin("predict", trainer.predict_dataloaders)
+
+    def on_predict_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._batch("predict", batch)
+
+    def on_predict_batch_end(self, *_: Any, **__: Any) -> None:
+        self._loops["predict"].end_step()
+
+    def on_predict_end(self, *_: Any) -> None:
+        self._end("predict")
+
+    def _drive(self, trainer: Any) -> None:
+        if self._stands_in and sum(isinstance(other, Hooks) for other in trainer.callbacks) > 1:
+            return
+        self._monitor = monitor = Monitor.of(self._store)
+        if monitor:
+            if not self._stands_in:
+                monitor.wake()
+            monitor.drive(_Learning(self, monitor))
+
+    def _begin(self, name: str, loader: object) -> None:
+        if self._monitor:
+            self._sizes[name] = BatchSize.of_loader(loader)
+            self._loops[name].begin()
+
+    def _batch(self, name: str, batch: object) -> None:
+        if self._monitor:
+            loop = self._loops[name]
+            waited = loop.waited()  # also in the sanity check, whose wait is no other loop's
+            if name in self._unseen:
+                loop.batch(None, None, None)
+            elif name in self._sizes:
+                loop.batch(*self._counts.of(batch, self._sizes[name]), waited)
+
+    def _end(self, name: str) -> None:
+        self._loops[name].end(whole=True)
+        self._evaluate(False)
+
+    def _evaluate(self, evaluating: bool) -> None:
+        if self._monitor and evaluating != self._evaluating:
+            self._evaluating = evaluating
+            (self._monitor.enter if evaluating else self._monitor.leave)(EVALUATION)
+
+    def _report_progress(self, trainer: Any) -> None:
+        if self._monitor:
+            # `global_step` counts each optimiser's steps, and the estimate only one's.
+            planned = trainer.max_steps if trainer.max_steps >= 0 else None
+            if len(trainer.optimizers) == 1 and trainer.max_epochs is not None:
+                planned = trainer.estimated_stepping_batches
+            known = planned is not None and 0 <= planned < math.inf
+            self._monitor.scalars.progress(trainer.global_step, planned if known else None, "train")
+
+    def _pass_on_logged(self, trainer: Any, name: str) -> None:
+        """Reads Lightning's own table: `callback_metrics` would compute, and so wait for others."""
+        table = getattr(trainer._logger_connector, "_callback_metrics", {})
+        for key, value in table.items() if self._monitor else ():
+            if self._monitor and self._passed_on.get(key) is not value:
+                self._passed_on[key] = value
+                if (name, key) != ("train", "loss"):  # that is taken from the backward pass
+                    self._monitor.scalars.put(name, key, value)
+
+    def _finish(self) -> None:
+        for loop in reversed(self._loops.values()):
+            loop.end(whole=False)
+        self._evaluate(False)
+        self._passed_on.clear()
+        if self._monitor:
+            self._monitor.drive(None)
+
+
+class _Learning:
+    """Takes the loss, the learning rate and the gradient norm from the probes."""
+
+    def __init__(self, hooks: Hooks, monitor: Monitor) -> None:
+        self._hooks, self._scalars = hooks, monitor.scalars
+
+    def backward(self, loss: Any) -> None:
+        if loss is not None:  # Lightning has divided it among the accumulated batches
+            self._scalars.put("train", "loss", loss, scale=self._hooks._accumulation)
+
+    def updated(self, optimizer: Any) -> None:
+        if (rate := learning_rate(optimizer)) is not None:
+            self._scalars.put("train", "lr", rate)
+
+    def clipped(self, norm: Any) -> None:
+        self._scalars.put("train", "grad_norm", norm)

@@ -1,0 +1,29 @@
+"""The evaluation phase, which is often recognised only after it has begun."""
+
+from trainstat.tracking.timeline import EVALUATION, Mark, Timeline
+
+
+class Evaluation:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self.open = False
+        self.paused: tuple[Mark, float] | None = None
+
+    def begin(self, since: tuple[Mark, float] | None = None) -> None:
+        if not self.open and self._timeline.is_training_thread():
+            self.open = True
+            if since := since or self.paused:
+                self._timeline.enter_since(EVALUATION, *since)
+            else:
+                self._timeline.enter(EVALUATION)
+
+    def pause(self) -> None:
+        """With no loader, there is no telling when it ends. If it goes on, the gap joins it."""
+        self.end()
+        self.paused = self._timeline.mark(), self._timeline.since
+
+    def end(self) -> None:
+        self.paused = None
+        if self.open and self._timeline.is_training_thread():
+            self.open = False
+            self._timeline.leave(EVALUATION)

@@ -1,0 +1,49 @@
+"""One epoch of one loader, as the loop finder sees it."""
+
+from typing import Any
+
+from trainstat.runtime import clock
+from trainstat.tracking.batch_size import BatchSize
+from trainstat.tracking.timeline import Mark
+
+TRAIN, EVAL = "train", "eval"
+
+_MAX_WAITING = 1024
+
+
+class Feed:
+    def __init__(self, finder: Any, loader: int, set_up: float, mark: Mark, tracked: bool) -> None:
+        self._finder, self.loader, self.mark = finder, loader, mark
+        self.tracked = tracked  # by the program, which then counts it itself
+        self.role: str | None = None  # TRAIN or EVAL, once that is known
+        self.began = self.asked = clock.monotonic() - set_up
+        self.drawn = 0
+        # The batches that are not counted yet: samples, when it was asked for, and the wait.
+        self.waiting: list[tuple[int | str | None, float, float]] = []
+        self.used = False  # by any forward pass
+        self.evaluated = False  # by one that cannot be training
+        self.updates = 0  # of the weights, in the whole process, before its latest batch
+        self.over: float | None = None  # when it ran out or was dropped
+        self.whole = False
+
+    def requested(self) -> None:
+        if self.drawn:
+            self.asked = clock.monotonic()
+        self._finder.requested(self)
+
+    def fetched(self, batch: object = None, size: BatchSize | None = None) -> None:
+        waited = clock.monotonic() - self.asked
+        self.drawn += 1
+        samples = self._finder.samples_in(batch, size) if size else None
+        self.waiting.append((samples, self.asked, waited))
+        del self.waiting[:-_MAX_WAITING]
+        self._finder.fetched(self)
+
+    def ended(self, whole: bool) -> None:
+        self.over, self.whole = clock.monotonic(), whole
+        self._finder.ended(self)
+
+    def was_a_peek(self, others: list["Feed"]) -> bool:
+        """Whether it was dropped after a look, before the loop began another."""
+        later = [other for other in others if self.over and other.began >= self.over]
+        return any(not other.over or other.loader == self.loader for other in later)

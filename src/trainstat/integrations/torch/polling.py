@@ -1,0 +1,86 @@
+"""What is read about once a second: in the background if that is safe, else between phases."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from trainstat.integrations.torch import collectives, probes
+from trainstat.integrations.torch.allocator import Allocator
+from trainstat.integrations.torch.compiler import Compiler
+from trainstat.model.values import Changes
+from trainstat.stats import MemoryPoolStats
+from trainstat.store.store import Store
+from trainstat.tracking.timeline import BACKWARD, Timeline
+
+INTERVAL = 1.0
+
+# Gives what to record under which name.
+Source = Callable[[], Iterable[tuple[str, MemoryPoolStats | Changes]]]
+
+
+class Polls:
+    def __init__(
+        self, store: Store, alive: Callable[[], bool], waiting: Callable[[], bool]
+    ) -> None:
+        self._store, self._alive, self._timeline = store, alive, store.part(Timeline)
+        self._next_tick = 0.0
+        self.in_background: list[Callable[[], object]] = [
+            _Poll(store, alive, "torch.compile", Compiler().read),
+            _Poll(store, alive, "the sequence of collectives", collectives.sequence),
+            _Poll(store, alive, "pending collectives", collectives.Pending(waiting).read),
+        ]
+        # `memory_stats` holds the GIL while it waits for the allocator's mutex, and a custom
+        # allocator takes the GIL under that mutex. From another thread, that can deadlock.
+        self.on_training_thread: list[Callable[[], object]] = [
+            _Poll(store, alive, "the CUDA allocator", Allocator(store.faults).read)
+        ]
+        store.watchers.add(self._in_background, "torch")
+        store.refreshers.append(self._refresh)
+
+    def tick(self, now: float) -> None:
+        if now >= self._next_tick and self._refresh():
+            self._next_tick = now + INTERVAL
+
+    def _refresh(self) -> Any:
+        # During a backward pass, autograd's threads allocate.
+        if not self._timeline.is_training_thread() or probes.thread.inside == BACKWARD:
+            return False
+        for poll in self.on_training_thread:
+            try:
+                poll()
+            except Exception as error:  # noqa: BLE001 (after a CUDA error, every call raises)
+                self._store.faults.report("integration", f"cannot read the GPU: {error!r}", "gpu")
+        return True
+
+    def _in_background(self) -> None:
+        for poll in self.in_background:
+            poll()
+
+
+class _Poll:
+    """Reads one source. While that fails its gauges are absent, and it is tried again."""
+
+    def __init__(self, store: Store, alive: Callable[[], bool], subject: str, read: Source) -> None:
+        self._store, self._alive, self._subject, self._read = store, alive, subject, read
+        self._keys: dict[str, set[Any]] = {}
+        self._pools: set[str] = set()
+
+    def __call__(self) -> None:
+        store = self._store
+        try:
+            readings = list(self._read())
+        except Exception as error:  # noqa: BLE001 (another version of torch)
+            message = f"cannot measure {self._subject} in torch {torch.__version__}: {error!r}"
+            if self._alive():
+                store.faults.report("integration", message, key=self._subject)
+            readings = [(name, dict.fromkeys(keys)) for name, keys in self._keys.items()]
+            for name in self._pools if self._alive() else ():
+                store.drop_gauges(MemoryPoolStats, name)
+        for name, reading in readings if self._alive() else ():
+            if isinstance(reading, MemoryPoolStats):
+                self._pools.add(name)
+                store.record(reading, name)
+            else:
+                self._keys.setdefault(name, set()).update(reading)
+                store.update(name, reading)

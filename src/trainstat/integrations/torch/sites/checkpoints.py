@@ -1,0 +1,36 @@
+"""Saving to disk."""
+
+import io
+import sys
+from typing import Any
+
+import torch
+
+from trainstat.integrations.torch.patching import Args, Kwargs, Probe
+from trainstat.integrations.torch.probes import as_phase, declare, thread
+from trainstat.tracking.timeline import CHECKPOINT
+
+
+def _is_checkpoint(args: Args, kwargs: Kwargs) -> bool:
+    """Not a dataset's cache, nor the pickling of a tensor, which saves it to memory."""
+    target = args[1] if len(args) > 1 else kwargs.get("f")
+    return thread.inside is None and not isinstance(target, io.BytesIO)
+
+
+@declare("checkpoints by torch.save", "torch")
+def _save(probe: Probe, _: object) -> None:
+    wrapper = probe.wrapper(torch.save, *as_phase(CHECKPOINT, _is_checkpoint))
+    probe.replace(torch, "save", wrapper)
+    probe.replace(torch.serialization, "save", wrapper)  # the name under which it is pickled
+
+
+@declare("checkpoints by safetensors", "safetensors.torch")
+def _safetensors(probe: Probe, module: Any) -> None:
+    # Beneath `save_file`, which programs import by name, perhaps before this runs.
+    probe.wrap(module, "serialize_file", *as_phase(CHECKPOINT, _is_checkpoint))
+
+
+@declare("distributed checkpoints", "torch.distributed.checkpoint")
+def _distributed(probe: Probe, module: Any) -> None:
+    saver = sys.modules["torch.distributed.checkpoint.state_dict_saver"]
+    probe.wrap(saver, "_save_state_dict", *as_phase(CHECKPOINT))

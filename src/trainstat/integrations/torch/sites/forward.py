@@ -1,0 +1,58 @@
+"""The forward pass: the outermost call of any module."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from trainstat.integrations.torch.dynamo import skip_frame
+from trainstat.integrations.torch.patching import Args, Kwargs, Probe
+from trainstat.integrations.torch.probes import declare, monitors, thread
+from trainstat.tracking.timeline import FORWARD
+
+# The ids of the models that a monitor watches, which may be called from within another module.
+watched: set[int] = set()
+
+
+def began(module: Any, args: Args, kwargs: Kwargs) -> Any:
+    inside = thread.inside
+    # `torch.export` calls modules too, on fake tensors.
+    if inside not in (None, FORWARD) or not monitors or torch.compiler.is_compiling():
+        return None
+    calls = [(each, each.forward_began(module, args, kwargs, not inside)) for each in monitors]
+    thread.inside = FORWARD
+    return inside, calls
+
+
+def ended(token: Any, result: object) -> None:
+    thread.inside, calls = token
+    for monitor, call in calls:
+        if call and monitor in monitors:
+            monitor.forward_ended(call, result)
+
+
+@declare("forward passes", "torch")
+def _modules(probe: Probe, _: object) -> None:
+    original = torch.nn.Module.__call__
+    measured = probe.wrapper(original, lambda args, kwargs: began(args[0], args[1:], kwargs), ended)
+
+    # Runs for every layer, so inner calls take the shortest way.
+    @functools.wraps(original)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (thread.inside and id(self) not in watched):
+            return original(self, *args, **kwargs)
+        return measured(self, *args, **kwargs)
+
+    probe.replace(torch.nn.Module, "__call__", skip_frame(call))
+    _tell_dynamo(original, call)
+    probe.on_removal(lambda: _tell_dynamo(call, original))
+
+
+def _tell_dynamo(old: object, new: object) -> None:
+    """Dynamo goes straight to `forward` only while `__call__` is what it saw when imported."""
+    for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
+        module: Any = sys.modules.get(name)
+        if getattr(module, "unpatched_nn_module_call", None) is old:
+            module.unpatched_nn_module_call = new

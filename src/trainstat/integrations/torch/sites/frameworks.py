@@ -1,0 +1,58 @@
+"""What Lightning and the Transformers Trainer do outside the sight of their callbacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainstat.integrations.torch.patching import RAISED, Args, Kwargs, Probe
+from trainstat.integrations.torch.probes import as_phase, declare, monitors
+from trainstat.integrations.torch.sites import data, forward
+from trainstat.tracking.timeline import CHECKPOINT, EVALUATION
+
+LIGHTNING = ("lightning.pytorch", "pytorch_lightning")  # it is published under two names
+
+
+def _lightning(probe: Probe, package: Any) -> None:
+    probe.wrap(package, "Trainer.save_checkpoint", *as_phase(CHECKPOINT))
+    for method in ("__iter__", "__next__"):  # every kind of loader passes through these
+        path = f"utilities.combined_loader.CombinedLoader.{method}"
+        probe.wrap(package, path, data.waiting, data.waited)
+
+    # Lightning calls `training_step` and not the module, and does so within the optimiser's step.
+    def step(args: Args, kwargs: Kwargs) -> Any:
+        return forward.began(args[0].lightning_module, args[1:], kwargs)
+
+    probe.wrap(package, "strategies.Strategy.training_step", step, forward.ended)
+
+
+for _package in LIGHTNING:
+    declare("Lightning's phases", _package)(_lightning)
+
+
+def _tell_callbacks(trainer: Any, method: str, *arguments: object) -> None:
+    for callback in trainer.callback_handler.callbacks if monitors else ():
+        action: Callable[..., None] | None = getattr(callback, f"_trainstat_{method}", None)
+        if action:
+            action(*arguments)
+
+
+@declare("the Trainer's phases", "transformers.trainer")
+def _transformers(probe: Probe, module: Any) -> None:
+    enter, leave = as_phase(EVALUATION)
+
+    def evaluating(args: Args, kwargs: Kwargs) -> Any:
+        enter(args, kwargs)
+        _tell_callbacks(args[0], "evaluating", args[0].model)
+        return args[0]
+
+    def evaluated(trainer: Any, result: object) -> None:
+        _tell_callbacks(trainer, "evaluated", result is not RAISED)
+        leave(None, result)
+
+    def trained(trainer: Any, result: object) -> None:
+        _tell_callbacks(trainer, "trained")  # `on_train_end` is not called after an exception
+
+    probe.wrap(module, "Trainer.evaluation_loop", evaluating, evaluated)
+    probe.wrap(module, "Trainer.train", lambda args, kwargs: args[0], trained)
+    probe.wrap(module, "Trainer._save_checkpoint", *as_phase(CHECKPOINT))
+    probe.wrap(module, "Trainer.save_model", *as_phase(CHECKPOINT))
+    probe.wrap(module, "Trainer.get_batch_samples", data.waiting, data.waited)

@@ -1,0 +1,30 @@
+"""Optimiser steps, and the gradient norm that clipping computes."""
+
+from typing import Any
+
+from trainstat.integrations.torch.patching import RAISED, Probe
+from trainstat.integrations.torch.probes import declare, monitors, thread
+from trainstat.tracking.timeline import COMPILE
+
+
+@declare("optimiser steps", "torch.optim.optimizer")
+def _steps(probe: Probe, module: Any) -> None:
+    def before(optimizer: object, _: object) -> None:
+        for monitor in monitors if thread.inside != COMPILE else ():
+            monitor.optimizer_began(optimizer)
+
+    def after(optimizer: object, _: object) -> None:
+        for monitor in monitors if thread.inside != COMPILE else ():
+            monitor.optimizer_ended(optimizer)
+
+    probe.on_removal(module.register_optimizer_step_pre_hook(probe.guard(before)).remove)
+    probe.on_removal(module.register_optimizer_step_post_hook(probe.guard(after)).remove)
+
+
+@declare("the gradient norm", "torch.nn.utils")
+def _clipping(probe: Probe, module: Any) -> None:
+    def after(token: object, norm: object) -> None:
+        for monitor in monitors if norm is not RAISED else ():
+            monitor.clipped(norm)
+
+    probe.wrap(module, "clip_grad_norm_", lambda *_: True, after)

@@ -1,0 +1,122 @@
+"""`log` and `progress`. A bad value costs that value and one warning, never the job."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trainstat import catalog
+from trainstat.model.labels import as_label
+from trainstat.stats import as_count
+from trainstat.store.store import Store
+from trainstat.tracking.tensors import TensorReader, is_tensor
+
+MAX_KEYS = 128  # for each name
+
+
+class Scalars:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._keys: dict[str, set[str]] = {}  # by name
+        self._tensors = TensorReader()
+        # What the program reports itself, trainstat does not report for it.
+        self.users_keys: set[str] = set()
+        self.users_names: set[str] = set()
+        self.users_progress: set[str] = set()
+        store.refreshers.append(self.collect)
+
+    def log(self, values: Mapping[str, Any], name: str) -> None:
+        try:  # the usual case, in as few operations as possible: floats under known keys
+            known, copy = self._keys[name], {**values}
+            for key, value in copy.items():
+                if type(value) is not float or key not in known or key not in self.users_keys:
+                    break
+            else:
+                return self._store.channels["scalars"][name].add(copy)
+        except Exception:  # noqa: BLE001 (whatever is wrong is named below)
+            pass
+        try:
+            name, items = as_label(name, "name"), [*values.items()]
+        except Exception as error:  # noqa: BLE001
+            message = f"log() takes a dict and a name, not {values!r:.80} and {name!r:.80}: {error}"
+            return self._store.faults.report("integration", message, key="log")
+        for key, value in items:
+            if self.put(name, key, value):
+                self.users_keys.add(key)
+                self.users_names.add(name)
+        return None
+
+    def put(self, name: str, key: Any, value: Any, scale: float = 1) -> bool:
+        """Record one value, and return whether it was usable."""
+        try:
+            if type(key) is not str or key not in self._keys.get(name, ()):
+                key = as_label(key, "its key")
+                if not self._admit(name, key):
+                    return False
+            channel = self._store.channel("scalars", name)
+            self.read(value, lambda number: channel.add({key: number * scale}))
+        except Exception as error:  # noqa: BLE001 (the value's own class may raise anything)
+            message = f"cannot log {key!r:.80}: {error}"
+            self._store.faults.report("integration", message, key=("log", repr(key)))
+            return False
+        return True
+
+    def read(self, value: Any, deliver: Callable[[float], None]) -> None:
+        """Call `deliver` with the number in `value`, now or once it has arrived from a GPU."""
+        if type(value) is float:
+            deliver(value)
+        elif is_tensor(value):
+            self._tensors.read(value, deliver)
+        else:
+            deliver(_as_float(value))
+
+    def collect(self) -> None:
+        """Record the values that have arrived from a GPU."""
+        self._tensors.collect()
+
+    def progress(self, step: Any, total: Any, name: Any) -> bool:
+        """Return whether anything was usable."""
+        changes = {}
+        for metric, what, value in (
+            (catalog.GLOBAL_STEP, "step", step),
+            (catalog.PLANNED_STEPS, "total", total),
+        ):
+            try:
+                name = as_label(name, "name")
+                if value is not None or what == "step":
+                    changes[metric] = _as_steps(value, what)
+            except (TypeError, ValueError) as error:
+                message = f"progress() cannot use its {what}: {error}"
+                self._store.faults.report("integration", message, key=("progress", what))
+        if changes:
+            self._store.update(name, changes)
+        return bool(changes)
+
+    def forget(self, name: str) -> None:
+        self._keys.pop(name, None)
+        self.users_names.discard(name)
+        self.users_progress.discard(name)
+
+    def _admit(self, name: str, key: str) -> bool:
+        if not self._store.admit(name):
+            return False
+        keys = self._keys.setdefault(name, set())
+        if key not in keys and len(keys) >= MAX_KEYS:
+            message = f"cannot log {key!r}, or other new keys of {name!r}: the limit is {MAX_KEYS}"
+            self._store.faults.report("name_limit", message, key="key_limit")
+            return False
+        keys.add(key)
+        return True
+
+
+def _as_float(value: Any) -> float:
+    if hasattr(value, "__array_interface__") and value.size == 1:  # NumPy
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Number):
+        raise TypeError(f"it is a {type(value).__name__}, not a number or a one-element tensor")
+    return float(value)  # type: ignore[arg-type]
+
+
+def _as_steps(value: Any, what: str) -> int:
+    if is_tensor(value) and not value.is_cpu:
+        raise ValueError("reading it would wait for its device")
+    return as_count(int(value) if isinstance(value, float) and value.is_integer() else value, what)

@@ -1,0 +1,82 @@
+"""Reading a number from a PyTorch tensor without waiting for its device. Imports no PyTorch."""
+
+import sys
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from trainstat.tracking import cuda_events
+
+_SLOTS = 1024  # values on their way from a device
+_pinned: list[Any] = []  # never freed: in a forked worker, that would call into CUDA and abort
+_free_slots = list(range(_SLOTS))
+
+
+def is_being_compiled() -> bool:
+    """True while `torch.compile` traces the caller, which must then add nothing to the graph."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_dynamo_compiling()
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+class TensorReader:
+    """Hands each tensor's value to its `deliver`: at once from a CPU, later from a GPU."""
+
+    def __init__(self) -> None:
+        self._under_way: deque[tuple[Any, int, Any, Callable[[float], None]]] = deque()
+        self._thread: int | None = None  # the last to send
+
+    def read(self, tensor: Any, deliver: Callable[[float], None]) -> None:
+        """Raises ValueError for a tensor that cannot be read so."""
+        torch = sys.modules["torch"]
+        if type(tensor) is not torch.Tensor:
+            tensor = _plain(torch, tensor)
+        if tensor.numel() != 1 or tensor.is_complex():
+            raise ValueError(f"it is a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+        if tensor.is_cuda:
+            self._send(torch, tensor, deliver)
+        elif tensor.is_cpu:
+            deliver(float(tensor.item()))
+        else:
+            raise ValueError(f"reading it would wait for the {tensor.device.type} device")
+
+    def collect(self) -> None:
+        """Deliver what has arrived. A query from another thread could spoil a graph capture."""
+        under_way = self._under_way
+        if under_way and get_ident() == self._thread and not cuda_events.capturing():
+            while under_way and under_way[0][0].query():
+                event, slot, device, deliver = under_way.popleft()
+                cuda_events.give_back(device, [event])
+                value = _pinned[0][slot].item()
+                _free_slots.append(slot)
+                deliver(value)
+
+    def _send(self, torch: Any, tensor: Any, deliver: Callable[[float], None]) -> None:
+        if cuda_events.capturing():
+            return  # the tensor has no value yet, and the copy would become part of the graph
+        self._thread = get_ident()
+        self.collect()
+        if not _free_slots:
+            raise ValueError(f"the device is more than {_SLOTS} values behind")
+        if not _pinned:
+            with torch.inference_mode(False):
+                _pinned.append(cuda_events.pinned_memory(_SLOTS))
+        slot = _free_slots.pop()
+        _pinned[0][slot].copy_(tensor.detach().reshape(()).double(), non_blocking=True)
+        event = cuda_events.record(tensor.device)
+        self._under_way.append((event, slot, tensor.device, deliver))
+
+
+def _plain(torch: Any, tensor: Any) -> Any:
+    """The ordinary tensor in a subclass. Asking a sharded one for its value starts a collective."""
+    placements = getattr(tensor, "placements", None)
+    if placements is not None and all(placement.is_replicate() for placement in placements):
+        tensor = tensor._local_tensor
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ValueError(f"a {type(tensor).__name__} may not hold its whole value on this rank")
+    return tensor
