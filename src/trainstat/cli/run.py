@@ -25,7 +25,7 @@ rank_offset_option = click.option(
 @click.option(
     "--no-instrument",
     is_flag=True,
-    help="Do not measure PyTorch programs; only read what is printed.  [env: TRAINSTAT_INSTRUMENT=0]",
+    help="Leave PyTorch alone; only read what is printed.  [env: TRAINSTAT_INSTRUMENT=0]",
 )
 def run(
     command: tuple[str, ...],

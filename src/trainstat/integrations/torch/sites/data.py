@@ -66,7 +66,7 @@ def _loaders(probe: Probe, module: Any) -> None:
         waited(token, RAISED)
         *_, (loader,), began = token
         if iterator is not RAISED:  # with persistent workers, it is the same one every epoch
-            vars(iterator)[_ATTRIBUTE] = Epoch(loader, clock.monotonic() - began)
+            setattr(iterator, _ATTRIBUTE, Epoch(loader, clock.monotonic() - began))
 
     probe.wrap(module, "DataLoader.__iter__", waiting, made)
     probe.wrap(module, "_BaseDataLoaderIter.__next__", _drawing, waited)
