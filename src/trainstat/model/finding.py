@@ -1,0 +1,28 @@
+"""Something that is wrong with a run, and whom it points to."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Cause = Literal[
+    "crash",
+    "hang",
+    "silent",
+    "nonfinite",
+    "memory_leak",
+    "straggler",
+    "input_bound",
+    "pool_miss_spike",
+]
+# These have stopped the run or spoilt its result. The others make it slow or threaten it.
+SEVERE: tuple[Cause, ...] = ("crash", "hang", "silent", "nonfinite")
+
+
+class Finding(Struct, frozen=True):
+    run: str
+    rank: str | None  # the culprit; None if it is the whole run, or a rank on another node
+    cause: str  # not a `Cause`: a later release's server may know more
+    phase: str | None
+    since: float  # Unix time at which the cause began
+    message: str  # plain sentences: what is wrong, the evidence, and what to try next
+    name: str | None = None  # the pool or loop that it is about
