@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from tests.support.jobs import node_directory, on_demand_server
 from tests.support.namespaces import unshare
 from tests.support.scrape import Scrape, scrape
 from trainstat.node import directory
-from trainstat.node.reader import MAX_LINGERING, Reader
+from trainstat.node.reader import MAX_LINGERING, USUAL_LINGERING, Reader
 from trainstat.outputs.prometheus import render
 
 # As release 0.1.0 writes it. Every later release must be able to serve it.
@@ -244,3 +245,19 @@ def test_a_rank_serves_alone_on_a_disk_that_takes_nothing(jobs, port, tmp_path, 
     wait_for(lambda: scrape(port).value("exporter_errors_total", kind="snapshot") == 0)
     wait_for(lambda: scrape(port).value("training_samples_total") == 3)
     assert ["TRAINSTAT_DIR" in warning for warning in job.warnings()] == [True]
+
+
+def test_fewer_linger_of_many_small_runs_but_a_large_run_stays_whole(tmp_path):
+    (tmp_path / VERSION_1_NAME).write_text(VERSION_1)
+    model = replace(directory.read(tmp_path / VERSION_1_NAME).snapshot, state="finished")
+    (tmp_path / VERSION_1_NAME).unlink()
+
+    def add(identities, age):
+        for run, rank in identities:
+            identity = replace(model.identity, run=run, rank=str(rank))
+            directory.write(tmp_path, replace(model, identity=identity), None)
+            os.utime(tmp_path / f"{directory.stem_of(identity)}.json", (time.time() - age,) * 2)
+        return [snapshot.identity.run for snapshot in Reader(tmp_path, 600).snapshots()]
+
+    assert len(add([(f"trial-{n}", 0) for n in range(200)], age=60)) == USUAL_LINGERING
+    assert add([("large", rank) for rank in range(256)], age=0) == ["large"] * 256

@@ -115,7 +115,7 @@ class Publisher(Worker):
                 snapshot = self._reporter.snapshot() or snapshot
                 shown = snapshot.identity
             slot = self._slot
-        self._write_note()
+        slot.write(self._note())
         alias = None if shown == slot.identity else shown
         named = replace(snapshot, identity=slot.identity, shown_as=alias)
         directory.write(self._directory, named, self._endpoint.linger)

@@ -19,7 +19,8 @@ from trainstat.node.statuses import Statuses
 from trainstat.runtime import threads
 from trainstat.store.faults import log
 
-MAX_LINGERING = 512  # twice the largest job that `run` takes
+USUAL_LINGERING = 128  # more ranks linger only to keep their runs whole
+MAX_LINGERING = 512
 _RELOCK_SECONDS = 2.0  # in which a live rank replaces a lock file that someone deleted
 _EXIT_SECONDS = 10.0  # from a rank's letting go of its lock to the end of its process
 _WATCH_SECONDS = 0.1
@@ -218,6 +219,9 @@ def _without_expired(ranks: list[list[_File]]) -> list[list[_File]]:
     def has_died(rank: list[_File]) -> bool:
         return rank[0].snapshot is not None and rank[0].snapshot.state == "died"
 
+    def run_of(rank: list[_File]) -> str:
+        return rank[0].snapshot.identity.run if rank[0].snapshot else rank[0].stem
+
     live, lingering = [], []
     for rank in ranks:
         if any(file.live for file in rank):
@@ -225,7 +229,8 @@ def _without_expired(ranks: list[list[_File]]) -> list[list[_File]]:
         elif time.time() - last_alive(rank) < rank[0].linger:
             lingering.append(rank)
     lingering.sort(key=lambda rank: (has_died(rank), last_alive(rank)), reverse=True)
-    return live + lingering[:MAX_LINGERING]
+    runs = {run_of(rank) for rank in lingering[:USUAL_LINGERING]}
+    return live + [rank for rank in lingering if run_of(rank) in runs][:MAX_LINGERING]
 
 
 def _signature(path: Path) -> Signature:

@@ -24,8 +24,9 @@ class Slot:
         self._written: Note | None = None
 
     def hold(self) -> bool:
-        if not self.lock.is_held():
-            self._written = None  # the file may be a new one
+        if self.lock.is_held():
+            return True
+        self._written = None  # the file may be a new one
         return self.lock.hold()
 
     def write(self, note: Note) -> None:

@@ -110,7 +110,7 @@ class StartedProcess(ThisProcess):
         else:
             due = time.monotonic() - self._started > GRACE_SECONDS
         if not self._usage.has_started_ranks:
-            self._usage.read(fresh=ended is not None or (due and self._shown_as is None))
+            self._usage.look(fresh=ended is not None or (due and self._shown_as is None))
         # Under Lightning's launcher, the parent of the other ranks is one itself.
         if self._usage.has_started_ranks and launcher.local_rank() is None:
             self.leave()

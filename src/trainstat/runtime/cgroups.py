@@ -2,13 +2,14 @@
 
 import os
 from contextlib import suppress
-from pathlib import PurePosixPath
 
 from trainstat.runtime import procfs
 
 
 def folders(pid: int | str = "self", proc: str = "/proc") -> list[str]:
     """The process's cgroup and those above it, as far up as they are mounted here."""
+    from pathlib import PurePosixPath  # here, to keep `import trainstat` quick
+
     try:
         memberships = os.fsdecode(procfs.read(f"{proc}/{pid}/cgroup")).splitlines()
         mounts = os.fsdecode(procfs.read(f"{proc}/self/mountinfo")).splitlines()

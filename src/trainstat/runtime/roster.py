@@ -1,7 +1,6 @@
 """The file in which ranks tell the `trainstat run` around them that they report for themselves."""
 
 import os
-import tempfile
 from contextlib import suppress
 
 import msgspec
@@ -39,9 +38,9 @@ class Roster:
     """The side of `run`."""
 
     def __init__(self) -> None:
-        self.path = f"/tmp/trainstat-run-{os.urandom(8).hex()}"
+        folder = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+        self.path = f"{folder}/trainstat-run-{os.urandom(8).hex()}"
         with suppress(OSError):  # then ranks are joined by their run and rank alone
-            self.path = os.path.join(tempfile.gettempdir(), os.path.basename(self.path))
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
         self._size = 0
         self._entries: list[_Entry] = []

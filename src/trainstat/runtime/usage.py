@@ -8,7 +8,7 @@ from trainstat import catalog
 from trainstat.catalog import Metric
 from trainstat.runtime import cgroups, family, procfs
 
-_LIMIT_SECONDS = 60.0
+_LIST_SECONDS, _LIMIT_SECONDS = 5.0, 60.0
 
 
 class _Budget:
@@ -47,15 +47,22 @@ class Usage:
         self._others_cpu = 0.0
         self._ranks_cpu: dict[int, float] = {}
         self._limit: int | None = None
-        self._limit_due = 0.0
+        self._list_due = self._limit_due = 0.0
+
+    def look(self, *, fresh: bool = False) -> bool:
+        """List the descendants again, if the budget allows it. Returns whether it did."""
+        if not (fresh or self._listing.allows()):
+            return False
+        with self._listing:
+            self._workers, self._ranks = family.descendants()
+        self.has_started_ranks |= bool(self._ranks)
+        self._list_due = time.monotonic() + _LIST_SECONDS
+        return True
 
     def read(self, *, fresh: bool = False) -> dict[Metric, float]:
         """Without `fresh`, the workers' part is as old as the budget demands."""
-        if listed := fresh or self._listing.allows():
-            with self._listing:
-                self._workers, self._ranks = family.descendants()
-            self.has_started_ranks |= bool(self._ranks)
-        if listed or (self._workers and self._counting.allows()):
+        listed = (fresh or time.monotonic() >= self._list_due) and self.look(fresh=fresh)
+        if listed or ((self._workers or self._ranks) and self._counting.allows()):
             with self._counting:
                 resident = self._count()
             if listed or len(resident) == len(self._workers):  # else there may be new ones
