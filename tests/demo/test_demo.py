@@ -45,6 +45,20 @@ def test_the_headline_numbers_come_back_by_promql_from_a_scrape_and_from_otlp(jo
     assert job.warnings() == []
 
 
+@pytest.mark.full
+def test_ranks_train_in_step_with_a_loss_and_phases(jobs, port):
+    job = demo(jobs, "--ranks", 2, "--steps", 120)
+    assert (job.end(), job.warnings()) == (0, [])
+    shown = scrape(port)
+    assert shown.states() == dict.fromkeys("01", "finished")
+    assert shown.by("rank", "training_global_step") == dict.fromkeys("01", 120)
+    assert shown.by("rank", "training_planned_steps") == dict.fromkeys("01", 120)
+    assert 0 < shown.value("training_scalar", rank="1", name="train", key="loss") < 0.2
+    phases = shown.by("phase", "rank_phase_seconds_total", rank="1")
+    assert phases.keys() >= {"forward", "backward", "communication", "optimizer", "evaluation"}
+    assert phases["data"] < phases["forward"] + phases["backward"]
+
+
 def test_only_the_chosen_rank_spikes_and_the_duration_ends_all(jobs, port):
     job = demo(jobs, "--ranks", 3, "--spike-after", 0, "--spike-rank", 1, "--duration", 3)
     assert job.end() == 0
@@ -67,6 +81,9 @@ def test_no_rank_outlives_the_launcher(jobs, port, stop):
     ("arguments", "environment", "message"),
     [
         (["--spike-rank", 1], {}, "below --ranks"),
+        (["--fault", "hang", "--fault-rank", 4], {}, "below --ranks, which is 4"),
+        (["--fault", "straggler", "--ranks", 1], {}, "--ranks 2 or more"),
+        (["--fault-after", 0], {}, "need --fault"),
         ([], {"TRAINSTAT_PORT": "x"}, "TRAINSTAT_PORT='x'"),
     ],
 )

@@ -1,20 +1,24 @@
 """Fit a two-layer network to a smooth function, and export everything on the way."""
 
-import math
-import multiprocessing
 import signal
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 import trainstat
-from trainstat.demo import graph
+from trainstat.demo import faults, graph, group
 from trainstat.demo.graph import Node, Tensors
 from trainstat.demo.memory import Heap, Pool
+from trainstat.demo.plan import Plan
 
 INPUTS, HIDDEN, BATCH, STEPS_PER_EPOCH = 16, 64, 256, 100
+LEARNING_RATES = {"w1": 2.0, "w2": 0.05}
+# Each pass also sleeps, as if it waited for an accelerator. That leaves the cores to others.
+FORWARD_SECONDS, BACKWARD_SECONDS, OPTIMIZER_SECONDS = 0.012, 0.022, 0.003
 
 MODEL = {
     "scaled": Node("mul", ("w1", "gain")),
@@ -35,85 +39,102 @@ MODEL = {
 }
 
 
-class Data:
+def batches(random: np.random.Generator, plan: Plan, count: int) -> Iterator[Tensors]:
     """Random batches, of one size until the spike and of any size after it."""
-
-    def __init__(self, seed: int, spike_at: float, end_at: float) -> None:
-        self.random, self.spike_at, self.end_at = np.random.default_rng(seed), spike_at, end_at
-
-    def batch(self) -> Tensors:
-        spiking = time.monotonic() >= self.spike_at
-        rows = int(self.random.integers(BATCH // 2, BATCH * 3 // 2)) if spiking else BATCH
-        x = self.random.standard_normal((rows, INPUTS), np.float32)
-        mask = (self.random.random((rows, HIDDEN)) < 0.95) / np.float32(0.95)
-        return {"x": x, "target": np.sin(x[:, :1] + x[:, 1:2] / 2), "mask": mask}
-
-    def batches(self, count: int) -> Iterator[Tensors]:
-        for _ in range(count):
-            time.sleep(0.015)  # a slow disk, which leaves the machine's cores to others
-            yield self.batch()
-
-    def ended(self) -> bool:
-        launcher = multiprocessing.parent_process()
-        return time.monotonic() >= self.end_at or bool(launcher and not launcher.is_alive())
+    for _ in range(count):
+        rows = int(random.integers(BATCH // 2, BATCH * 3 // 2)) if plan.is_spiking() else BATCH
+        x = random.standard_normal((rows, INPUTS), np.float32)
+        mask = (random.random((rows, HIDDEN)) < 0.95) / np.float32(0.95)
+        yield {"x": x, "target": np.sin(x[:, :1] + x[:, 1:2] / 2), "mask": mask}
 
 
-def train(rank: int, data: Data) -> None:
-    weights = {
-        "w1": data.random.standard_normal((INPUTS, HIDDEN), np.float32),
-        "w2": np.zeros((HIDDEN, 1), np.float32),
-        "gain": np.full(1, INPUTS**-0.5, np.float32),
-        "one": np.ones(1, np.float32),
-    }
-    pool = Pool()
-    heap = Heap(pool, pinned=weights.values())
-    trainstat.watch(pool.stats, name="host")
+class Trainer:
+    def __init__(self, rank: int, plan: Plan, link: Connection | None) -> None:
+        self.rank, self.plan, self.link = rank, plan, link
+        self.random = np.random.default_rng(rank + 1)
+        self.weights = {  # the same on every rank
+            "w1": np.random.default_rng(0).standard_normal((INPUTS, HIDDEN), np.float32),
+            "w2": np.zeros((HIDDEN, 1), np.float32),
+            "gain": np.full(1, INPUTS**-0.5, np.float32),
+            "one": np.ones(1, np.float32),
+        }
+        self.pool = Pool()
+        self.heap = Heap(self.pool, pinned=self.weights.values())
+        trainstat.watch(self.pool.stats, name="host")
 
-    example = weights | data.batch()
-    model, optimized = graph.optimize(MODEL, {"grad_w1", "grad_w2"}, example)
-    trainstat.record(optimized)
+        self.example = self.weights | next(batches(self.random, plan, 1))
+        self.model, optimized = graph.optimize(MODEL, {"grad_w1", "grad_w2"}, self.example)
+        trainstat.record(optimized)
+        self.forward = graph.prune(self.model, {"error"})
+        self.backward = {name: op for name, op in self.model.items() if name not in self.forward}
 
-    started = time.monotonic()
-    epoch_times: list[float] = []
-    while not data.ended():
-        epoch_started = time.monotonic()
-        frozen, constants, freezing = graph.freeze(model, "y", weights, example)
-        trainstat.record(freezing)
-        errors = [
-            graph.run(frozen, constants | batch)["y"] - batch["target"]
-            for batch in trainstat.track(data.batches(3), name="eval")
-        ]
-        if rank == 0:
-            print(
-                f"epoch {len(epoch_times) + 1:3}  loss {np.mean(np.vstack(errors) ** 2):.4f}  "
-                f"pool hit ratio {pool.stats().hit_ratio():.3f}",
-                flush=True,
+    def fit(self) -> None:
+        if self.link:
+            with trainstat.phase("communication"):
+                group.average(self.link, {})  # wait until every rank is up
+        self.plan.begin()
+        step, epoch_times = 0, list[float]()
+        while True:
+            epoch_started = time.monotonic()
+            self.evaluate(epoch=len(epoch_times) + 1)
+            loader = batches(self.random, self.plan, STEPS_PER_EPOCH)
+            # Each input value stands for a token.
+            for batch in trainstat.track(loader, tokens=lambda b: b["x"].size, name="train"):
+                self.step(batch)
+                step += 1
+                trainstat.progress(step, total=self.plan.steps, name="train")
+                if step == self.plan.steps or self.plan.has_ended():
+                    return
+
+            # A framework with a profiler of its own can report that, instead of using `track`.
+            now = time.monotonic()
+            epoch_times.append(now - epoch_started)
+            trainstat.record(
+                trainstat.ProfilingStats(total_time=now - self.plan.began, epoch_times=epoch_times)
             )
 
-        batches = data.batches(STEPS_PER_EPOCH)  # each input value stands for a token
-        for batch in trainstat.track(batches, tokens=lambda batch: batch["x"].size, name="train"):
-            tensors = graph.run(model, weights | batch, heap.new)
-            for name, rate in (("w1", 2.0), ("w2", 0.05)):
-                weights[name] -= rate / len(batch["x"]) * tensors[f"grad_{name}"]
-            trainstat.record(heap.collect(roots=[tensors["error"]]))
-            if data.ended():
-                return
+    def step(self, batch: Tensors) -> None:
+        faults.in_data(self.plan, batch)
+        with trainstat.phase("forward"):
+            tensors = graph.run(self.forward, self.weights | batch, self.heap.new)
+            time.sleep(FORWARD_SECONDS)
+            faults.in_forward(self.plan)
+        trainstat.log({"loss": np.mean(tensors["error"] ** 2)}, name="train")
+        with trainstat.phase("backward"):
+            tensors = graph.run(self.backward, tensors, self.heap.new)
+            gradients = {name: tensors[f"grad_{name}"] for name in LEARNING_RATES}
+            time.sleep(BACKWARD_SECONDS)
+            faults.in_backward(self.plan)
+        if self.link:
+            with trainstat.phase("communication"):
+                gradients = group.average(self.link, gradients)
+        with trainstat.phase("optimizer"):
+            for name, rate in LEARNING_RATES.items():
+                self.weights[name] -= rate / BATCH * gradients[name]
+            time.sleep(OPTIMIZER_SECONDS)
+        trainstat.record(self.heap.collect(roots=[tensors["error"]]))
 
-        # A framework with a profiler of its own can report that, instead of using `track`.
-        now = time.monotonic()
-        epoch_times.append(now - epoch_started)
-        trainstat.record(
-            trainstat.ProfilingStats(total_time=now - started, epoch_times=epoch_times)
-        )
+    @trainstat.phase("evaluation")
+    def evaluate(self, epoch: int) -> None:
+        frozen, constants, freezing = graph.freeze(self.model, "y", self.weights, self.example)
+        trainstat.record(freezing)
+        errors = []
+        for batch in trainstat.track(batches(self.random, self.plan, 5), name="eval"):
+            errors.append(graph.run(frozen, constants | batch)["y"] - batch["target"])
+            time.sleep(FORWARD_SECONDS)
+        loss = np.mean(np.vstack(errors) ** 2)
+        trainstat.log({"loss": loss}, name="eval")
+        if self.rank == 0:
+            ratio = self.pool.stats().hit_ratio()
+            print(f"epoch {epoch:3}  loss {loss:.4f}  pool hit ratio {ratio:.3f}", flush=True)
 
 
-def main(rank: int, duration: float | None, spike_after: float | None, settings: Any) -> None:
-    with trainstat.start(**settings) as exporter:
+def main(rank: int, plan: Plan, link: Connection | None, settings: dict[str, Any]) -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: setattr(plan, "stopped", True))
+    with trainstat.start(**settings) as exporter, suppress(group.Ended):
         if rank == 0 and exporter.port:
             print(f"Training, with metrics on port {exporter.port}. Ctrl-C ends it.", flush=True)
-        now = time.monotonic()
-        spike_at, end_at = (math.inf if s is None else now + s for s in (spike_after, duration))
-        data = Data(rank, spike_at, end_at)
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, lambda *_: setattr(data, "end_at", 0.0))
-        train(rank, data)
+        Trainer(rank, plan, link).fit()
+        if link:
+            group.leave(link)

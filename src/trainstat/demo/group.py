@@ -1,0 +1,59 @@
+"""Data parallelism: each rank sends its gradients to the launcher, and waits for their mean."""
+
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from trainstat.demo.graph import Tensors
+
+
+class Ended(Exception):
+    """Another rank has come to its end, or the launcher has gone, so this rank ends too."""
+
+
+def average(link: Connection, tensors: Tensors) -> Tensors:
+    """A rank's side. It returns once every rank has called it."""
+    with suppress(OSError):  # the launcher may have left its reason in the pipe before closing it
+        link.send(tensors)
+    try:
+        reply: Tensors | int = link.recv()
+    except (EOFError, OSError):
+        raise Ended from None
+    if isinstance(reply, int):
+        raise RuntimeError(f"connection closed by peer: rank {reply} has gone")
+    return reply
+
+
+def leave(link: Connection) -> None:
+    """Say that this rank ends on purpose."""
+    with suppress(OSError):
+        link.send(None)
+
+
+def serve(links: list[Connection]) -> int | None:
+    """The launcher's side, until a rank leaves. Returns that rank if it left without saying so."""
+    while True:
+        parts = []
+        for rank, link in enumerate(links):
+            try:
+                parts.append(link.recv())
+            except (EOFError, OSError):
+                return rank
+            if parts[-1] is None:
+                return None
+        _send_to_all(
+            links, {name: sum(part[name] for part in parts) / len(parts) for name in parts[0]}
+        )
+
+
+def dissolve(links: list[Connection], lost: int | None) -> None:
+    """End every rank's next exchange: with an error if a rank was lost, and else quietly."""
+    if lost is not None:
+        _send_to_all(links, lost)
+    for link in links:
+        link.close()
+
+
+def _send_to_all(links: list[Connection], message: object) -> None:
+    for link in links:
+        with suppress(OSError):  # the next read finds out that this rank has gone
+            link.send(message)

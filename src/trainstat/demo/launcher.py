@@ -1,0 +1,44 @@
+"""Start a process for each rank, as torchrun would."""
+
+import multiprocessing
+import os
+import signal
+from typing import Any
+
+from trainstat.demo import group, train
+from trainstat.demo.plan import Plan
+
+
+def launch(plans: list[Plan], settings: dict[str, Any]) -> list[int]:
+    """Train until the ranks end, and return those that failed."""
+    if len(plans) == 1:
+        train.main(0, plans[0], None, settings)
+        return []
+    context = multiprocessing.get_context("spawn")
+    os.environ["WORLD_SIZE"] = str(len(plans))
+    processes, links = [], []
+    for rank, plan in enumerate(plans):
+        os.environ["RANK"] = str(rank)
+        ours, theirs = context.Pipe()
+        with theirs:
+            processes.append(
+                context.Process(target=train.main, args=(rank, plan, theirs, settings))
+            )
+            processes[-1].start()
+        links.append(ours)
+
+    stopping = False
+
+    def stop(*_: object) -> None:
+        nonlocal stopping
+        stopping = True
+        for process in processes:
+            process.terminate()
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    lost = group.serve(links)
+    group.dissolve(links, None if stopping else lost)
+    for process in processes:
+        process.join()
+    return [rank for rank, process in enumerate(processes) if process.exitcode]
