@@ -33,6 +33,7 @@ def comparable(name, labels):
     """A series without the receiver's own labels, and with `le` as a number: 5.0 is pushed as 5."""
     own = {k: v for k, v in labels.items() if k not in ("job", "instance", "__name__")}
     own = {k: v for k, v in own.items() if not k.startswith(("service", "scope"))}
+    own = {k: v for k, v in own.items() if v}  # to Prometheus, an empty label is none
     return name, frozenset((k, float(v) if k == "le" else v) for k, v in own.items())
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from trainstat import catalog
+from trainstat.catalog import Metric
 from trainstat.model.ending import Ending
 from trainstat.model.identity import Identity, Launch, Process
 from trainstat.model.snapshot import Sample, Snapshot
@@ -72,13 +73,16 @@ class ThisProcess(Subject):
         self._born = clock.wall() - (clock.monotonic() - store.born)
         self._usage = Usage()
         self._fresh = False
+        self._last: dict[Metric, float] | None = None  # read once at the end, for all outputs
 
     def in_worker(self) -> bool:
         return self._in_worker or process.is_worker()
 
     def describe(self, snapshot: Snapshot, last_step: float | None) -> Snapshot:
         fresh, self._fresh = self._fresh, False
-        values = {catalog.RANK_START: self._born, **self._usage.read(fresh=fresh)}
+        if snapshot.ending and self._last is None:
+            self._last = self._usage.read(fresh=True)
+        values = {catalog.RANK_START: self._born, **(self._last or self._usage.read(fresh=fresh))}
         samples = (Sample(metric.name, {}, float(value)) for metric, value in values.items())
         return replace(snapshot, samples=(*snapshot.samples, *samples))
 
