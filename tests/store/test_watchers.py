@@ -99,3 +99,15 @@ def test_sources_that_nobody_polls_do_not_pile_up(monkeypatch, disabled, most_ke
     while sources:
         watch(sources.pop())
     assert sum(reference() is not None for reference in references) == most_kept
+
+
+def test_a_source_that_raises_loses_its_gauges_until_it_answers_again():
+    answers = [POOL]
+    watch(lambda: answers[0])
+    wait_for(lambda: collect().value("pool_memory_bytes") == 4096)
+    answers.clear()
+    wait_for(lambda: collect().value("pool_memory_bytes") is None)
+    assert hits() == 90
+    answers.append(POOL)
+    wait_for(lambda: collect().value("pool_memory_bytes") == 4096)
+    assert hits() == 90

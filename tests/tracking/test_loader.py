@@ -1,8 +1,10 @@
+import asyncio
 import copy
 import pickle
 import weakref
 from collections import UserDict
 from collections.abc import Sized
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import pytest
@@ -248,3 +250,66 @@ def test_an_open_iterator_brings_only_new_batches_into_the_next_run(clock, drop)
         clock.now += 1
     assert training("step_duration_seconds_sum") == training("elapsed_seconds") == 2
     assert training("epoch_duration_seconds_count") == training("active") == 0
+
+
+def test_an_evaluations_rate_leaves_out_the_gaps_between_evaluations(clock):
+    for _ in range(3):
+        clock.now += 4.5
+        for _ in track(Loader(clock, 4), name="eval"):
+            clock.now += 0.125
+    clock.now += 2
+    assert training("samples_per_second", "eval") == 256
+
+
+def test_concurrent_asyncio_loops_keep_their_own_time(clock):
+    async def slow():
+        for _ in track(Loader(clock, 1), name="slow"):
+            for _ in range(8):
+                await asyncio.sleep(0)
+
+    async def fast():
+        for _ in range(4):
+            for _ in track(Loader(clock, 1, wait=1), name="fast"):
+                await asyncio.sleep(0)
+
+    async def both():
+        await asyncio.gather(slow(), fast())
+
+    asyncio.run(both())
+    assert training("step_duration_seconds_sum", "slow") == 4
+
+
+def test_the_wrapper_passes_for_its_loader(clock):
+    @runtime_checkable
+    class Stateful(Protocol):
+        def state_dict(self): ...
+
+    class Resumable(Loader):
+        def state_dict(self):
+            return {}
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            self.closed = True
+
+    loader = Resumable(clock, 3)
+    tracked = track(loader)
+    assert isinstance(tracked, Resumable)
+    assert isinstance(tracked, Stateful)
+    assert not isinstance(track(Loader(clock, 3)), Stateful)
+    assert vars(tracked) is vars(loader)
+    with tracked as entered:
+        assert len(list(entered)) == 3
+    assert loader.closed
+    assert len(list(type(tracked)(clock, 2))) == 2  # as Lightning rebuilds one
+    assert training("samples_total") == 5 * 32
+
+
+def test_dropping_the_wrapper_drops_its_loader_at_once(clock):
+    loader = Loader(clock, 3)
+    reference, tracked = weakref.ref(loader), track(loader)
+    next(iter(tracked))
+    del loader, tracked
+    assert reference() is None

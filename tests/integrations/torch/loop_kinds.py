@@ -1,0 +1,302 @@
+"""The loops that people write. None knows of trainstat, and each returns its own count:
+(training samples, training steps, epochs, evaluation samples, updates of the weights).
+"""
+
+import itertools
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+KINDS = {}
+
+
+def kind(function):
+    KINDS[function.__name__] = function
+    return function
+
+
+def loader(samples=22, **options):
+    return DataLoader(TensorDataset(torch.randn(samples, 3), torch.randn(samples, 1)), 4, **options)
+
+
+class Job:
+    def __init__(self):
+        self.model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.1), nn.Linear(4, 1))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+
+    def loss(self, batch):
+        return nn.MSELoss()(self.model(batch[0]), batch[1])
+
+    def update(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def step(self, batch):
+        self.loss(batch).backward()
+        self.update()
+
+    def epoch(self, batches):
+        for batch in batches:
+            self.step(batch)
+
+    def evaluate(self, batches):
+        self.model.eval()
+        with torch.no_grad():
+            for batch in batches:
+                self.loss(batch)
+        self.model.train()
+
+
+def synthetic(rows=5):
+    return torch.randn(rows, 3), torch.randn(rows, 1)
+
+
+@kind
+def plain(job):
+    train, held_out = loader(shuffle=True), loader(7)
+    job.evaluate(held_out)
+    for _ in range(2):
+        job.epoch(train)
+        job.evaluate(held_out)
+    return 44, 12, 2, 21, 12
+
+
+@kind
+def accumulation(job):
+    for index, batch in enumerate(loader()):
+        (job.loss(batch) / 3).backward()
+        if index % 3 == 2:
+            job.update()
+    return 22, 6, 1, None, 2
+
+
+@kind
+def one_backward_pass_for_several_batches(job):
+    losses = []
+    for batch in loader():
+        losses.append(job.loss(batch))
+        if len(losses) == 3:
+            sum(losses).backward()
+            job.update()
+            losses.clear()
+    return 22, 6, 1, None, 2
+
+
+@kind
+def a_peek_and_a_trial(job):
+    train, held_out = loader(), loader(7)
+    job.model(next(iter(train))[0])
+    kept = iter(held_out)
+    next(kept)
+    job.epoch(train)
+    return 22, 6, 1, None, 6
+
+
+@kind
+def a_pass_for_statistics(job):
+    train = loader()
+    sum(x.mean() for x, _ in train)
+    job.epoch(train)
+    return 22, 6, 1, None, 6
+
+
+@kind
+def validation_inside_an_epoch(job):
+    held_out = loader(7)
+    for index, batch in enumerate(loader()):
+        job.step(batch)
+        if index % 2:
+            job.evaluate(held_out)
+    return 22, 6, 1, 21, 6
+
+
+@kind
+def validation_before_the_step(job):
+    train, held_out = loader(), loader(3)
+    for _ in range(2):
+        for index, batch in enumerate(train):
+            if index % 3 == 0:
+                job.evaluate(held_out)
+            job.step(batch)
+    return 44, 12, 2, 12, 12
+
+
+@kind
+def evaluation_on_the_training_data(job):
+    train = loader()
+    for _ in range(2):
+        job.epoch(train)
+        job.evaluate(train)
+    return 44, 12, 2, 44, 12
+
+
+@kind
+def evaluation_that_forgets_no_grad_or_eval(job):
+    job.epoch(loader())
+    job.model.eval()
+    for batch in loader(7):
+        job.loss(batch)
+    job.model.train()
+    with torch.no_grad():
+        for batch in loader(9):
+            job.loss(batch)
+    job.epoch(loader())
+    return 44, 12, 2, 16, 12
+
+
+@kind
+def evaluation_of_a_few_batches(job):
+    held_out = iter(loader(100))
+    for batch in loader():
+        job.step(batch)
+        job.evaluate(itertools.islice(held_out, 2))
+    return 22, 6, 1, 48, 6
+
+
+@kind
+def a_break_before_the_step(job):
+    for index, batch in enumerate(loader()):
+        if index == 3:
+            break
+        job.step(batch)
+    return 12, 3, 0, None, 3
+
+
+@kind
+def a_teacher(job):
+    teacher = nn.Linear(3, 1).eval()
+    for x, _ in loader():
+        with torch.no_grad():
+            target = teacher(x)
+        job.step((x, target))
+    return 22, 6, 1, None, 6
+
+
+@kind
+def a_model_left_in_eval_mode(job):
+    job.model.eval()
+    job.epoch(loader())
+    return 22, 6, 1, None, 6
+
+
+def adversarial_step(job, critic, optimizer, real):
+    critic(real).mean().backward()
+    with torch.no_grad():
+        fake = job.model(torch.randn(len(real), 3))
+    (-critic(fake)).mean().backward()
+    optimizer.step()
+    critic(job.model(torch.randn(len(real), 3))).mean().backward()
+    job.update()
+
+
+@kind
+def a_gan(job):
+    critic = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(critic.parameters(), lr=0.01)
+    for _, real in loader():
+        adversarial_step(job, critic, optimizer, real)
+    return 22, 6, 1, None, 6
+
+
+@kind
+def a_gan_with_no_loader(job):
+    critic = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(critic.parameters(), lr=0.01)
+    for _ in range(6):
+        adversarial_step(job, critic, optimizer, torch.randn(5, 1))
+    return None, 6, 0, None, 6
+
+
+@kind
+def two_loaders(job):
+    for first, second in zip(loader(), loader(24), strict=False):
+        (job.loss(first) + job.loss(second)).backward()
+        job.update()
+    return 46, 6, 1, None, 6
+
+
+@kind
+def one_batch_ahead(job):
+    batches = iter(loader())
+    batch = next(batches)
+    while batch is not None:
+        coming = next(batches, None)
+        job.step(batch)
+        batch = coming
+    return 22, 6, 1, None, 6
+
+
+@kind
+def a_new_iterator_at_each_step(job):
+    train = loader(shuffle=True)
+    for _ in range(5):
+        job.step(next(iter(train)))
+    return 20, 5, 0, None, 5
+
+
+@kind
+def cycling(job):
+    job.epoch(itertools.islice(itertools.cycle(loader()), 18))
+    return 66, 18, 1, None, 18
+
+
+@kind
+def a_stream(job):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return ((torch.randn(3), torch.randn(1)) for _ in range(10))
+
+    job.epoch(DataLoader(Stream(), 4))
+    return 10, 3, 1, None, 3
+
+
+@kind
+def persistent_workers(job):
+    train = loader(num_workers=1, persistent_workers=True)
+    job.epoch(itertools.islice(train, 2))
+    job.epoch(train)
+    job.epoch(train)
+    return 52, 14, 2, None, 14
+
+
+@kind
+def no_loader(job):
+    for _ in range(4):
+        for _ in range(2):
+            job.loss(synthetic()).backward()
+        job.update()
+        job.evaluate([synthetic(9)])
+    return 40, 8, 0, None, 4
+
+
+@kind
+def no_loader_and_two_optimisers(job):
+    first, second = (torch.optim.SGD(job.model[i].parameters(), lr=0.1) for i in (0, 2))
+    for _ in range(4):
+        job.loss(synthetic()).backward()
+        first.step(), second.step()
+    return 20, 4, 0, None, 4
+
+
+@kind
+def a_closure(job):
+    optimizer = torch.optim.LBFGS(job.model.parameters(), lr=0.01, max_iter=3)
+    for batch in loader():
+
+        def closure(batch=batch):
+            optimizer.zero_grad()
+            (loss := job.loss(batch)).backward()
+            return loss
+
+        optimizer.step(closure)
+    return 22, 6, 1, None, 6
+
+
+@kind
+def a_gradient_penalty(job):
+    for x, y in loader():
+        (slope,) = torch.autograd.grad(job.model(x.requires_grad_()).sum(), x, create_graph=True)
+        (job.loss((x, y)) + slope.norm()).backward()
+        job.update()
+    return 22, 6, 1, None, 6

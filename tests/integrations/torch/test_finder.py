@@ -1,0 +1,101 @@
+"""What `trainstat run` finds in an unmarked loop."""
+
+import math
+
+import pytest
+import torch
+
+import trainstat
+from tests.integrations.loops import loop
+from tests.integrations.torch.loop_kinds import KINDS, Job, loader, synthetic
+from tests.support.scrape import collect
+from trainstat.integrations.torch import instrument
+from trainstat.integrations.torch.monitor import Monitor
+from trainstat.store.store import DEFAULT
+
+
+def find():
+    Monitor.of(DEFAULT).finder.automatic = True
+
+
+def weights(job):
+    return [parameter.tolist() for parameter in job.model.parameters()]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_counts_are_exact_and_the_weights_identical(kind, warnings):
+    torch.manual_seed(0)
+    KINDS[kind](bare := Job())
+    find()
+    torch.manual_seed(0)
+    expected = KINDS[kind](job := Job())
+    assert weights(job) == weights(bare)
+    train, updates = loop("train"), collect().value("training_global_step", name="train")
+    found = train["samples"], train["steps"], train["epochs"], loop("eval")["samples"], updates
+    assert found == expected
+    assert len(warnings()) == (train["samples"] is None)
+
+
+def scalars():
+    return collect().by("key", "training_scalar")
+
+
+def test_the_loss_is_the_programs_own_under_grad_scaler_and_a_skipped_update_is_none():
+    find()
+    job, scaler = Job(), torch.amp.GradScaler("cpu")
+    for index, batch in enumerate(loader()):
+        loss = job.loss(batch) * (math.inf if index == 2 else 1)
+        scaler.scale(loss).backward()
+        scaler.unscale_(job.optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(job.model.parameters(), 1)
+        scaler.step(job.optimizer)
+        scaler.update()
+        job.optimizer.zero_grad()
+    assert scalars() == {"loss": loss.item(), "lr": 0.01, "grad_norm": norm.item()}
+    assert collect().value("training_nonfinite_total", key="loss") == 1
+    assert collect().value("training_global_step") == 5
+
+
+def test_each_loss_of_a_step_has_a_key():
+    find()
+    KINDS["a_gan"](Job())
+    assert scalars().keys() == {"loss", "loss_2", "loss_3", "lr"}
+
+
+@pytest.mark.parametrize("name", ["default", "train"])
+@pytest.mark.parametrize("how", ["track", "track a list", "step", "step with no loader"])
+def test_a_loop_that_the_program_measures_counts_once(how, name):
+    find()
+    job = Job()
+    instrument(job.model, name=name)
+    batches = [synthetic(4)] * 5 + [synthetic(2)] if how.endswith(("list", "loader")) else loader()
+    for _ in range(2):
+        for batch in trainstat.track(batches, name=name) if "track" in how else batches:
+            job.step(batch)
+            trainstat.log({"loss": math.nan}, name=name)
+            trainstat.progress(1000, name=name)
+            if "step" in how:
+                trainstat.step(len(batch[0]), name=name)
+        job.evaluate(loader(7))
+    scrape = collect()
+    assert scrape.by("name", "training_samples_total") == {name: 44, "eval": 14}
+    assert scrape.by("name", "training_global_step") == {name: 1000}
+    assert scrape.by("name", "training_forward_duration_seconds_count") == {name: 12}
+    assert scrape.by("name", "training_nonfinite_total", key="loss") == {name: 12}
+
+
+def test_a_program_that_tracks_only_its_evaluation_still_gets_its_training():
+    find()
+    job = Job()
+    job.epoch(loader())
+    job.evaluate(trainstat.track(loader(7), name="held out"))
+    assert collect().by("name", "training_samples_total") == {"train": 22, "held out": 7}
+
+
+def test_time_major_input_with_no_loader_has_no_samples(warnings):
+    find()
+    model = torch.nn.GRU(3, 3)
+    for _ in range(3):
+        model(torch.ones(35, 8, 3))[0].sum().backward()
+    assert (loop("train")["samples"], loop("train")["steps"]) == (None, 3)
+    assert ["batch_first" in warning for warning in warnings()] == [True]
