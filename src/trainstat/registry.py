@@ -1,6 +1,7 @@
 """The in-process registry: the public face of a store."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from trainstat import catalog
@@ -12,7 +13,7 @@ from trainstat.store.store import RANK, Store
 from trainstat.store.watchers import Source
 from trainstat.tracking import loader
 from trainstat.tracking.counts import Count
-from trainstat.tracking.phases import UNMEASURED, Phase, Phases
+from trainstat.tracking.phases import Phase, Phases
 from trainstat.tracking.scalars import Scalars
 from trainstat.tracking.stopwatch import CountedSteps
 from trainstat.tracking.tensors import is_being_compiled
@@ -92,7 +93,7 @@ class Registry:
     def phase(self, name: str) -> Phase:
         """Count the time in a `with` block, or in a decorated function, as this phase."""
         if is_being_compiled():
-            return UNMEASURED
+            return nullcontext()  # type: ignore[return-value]  # Dynamo can break a graph in this
         phases = self._store.parts[Phases]
         try:
             return phases[name]  # type: ignore[no-any-return]

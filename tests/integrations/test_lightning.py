@@ -9,7 +9,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.integrations.loops import loop
-from tests.support.scrape import collect
+from tests.integrations.timed import SECONDS, Parts, phases
+from tests.support import ROOT, wait_for
+from tests.support.scrape import collect, scrape
 from trainstat.integrations.lightning import TrainstatCallback
 
 
@@ -178,3 +180,80 @@ def test_belongs_to_the_older_package_name_if_that_is_the_one_in_use():
         assert isinstance(TrainstatCallback(), pytorch_lightning.Callback)
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Timed(lightning.LightningModule):
+    def __init__(self, parts):
+        super().__init__()
+        self.net, self.parts = parts.model(), parts
+
+    def training_step(self, batch):
+        self.parts.spend("forward")  # outside any module
+        return self.net(batch).sum()
+
+    def on_train_batch_end(self, *_):
+        self.parts.spend("other")
+
+    def validation_step(self, batch):
+        self.net(batch)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["slow"] = self.parts.saved()
+
+    def configure_optimizers(self):
+        return self.parts.optimizer(self)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_each_phase_gets_its_time_and_no_checkpoint_is_data_wait(now, tmp_path, weights_only):
+    parts = Parts(lambda phase: setattr(now, "seconds", now.seconds + SECONDS[phase]))
+    options = {"every_n_train_steps": 2, "save_weights_only": weights_only}
+    runner = trainer(TrainstatCallback(), ModelCheckpoint(tmp_path, **options), max_epochs=1)
+    runner.fit(Timed(parts), parts.loader(4), parts.loader(2))
+    expected = {phase: 4 * SECONDS[phase] for phase in ("data", "backward", "optimizer", "other")}
+    assert phases() == expected | {"forward": 80, "evaluation": 4 * 11, "checkpoint": 2 * 10**5}
+    assert collect().by("name", "training_data_wait_seconds_total") == {"train": 4, "eval": 2}
+    assert collect().value("training_step_duration_seconds_sum", name="train") <= 4 * 11121
+
+
+def test_passes_on_what_lightning_knows_right_after_a_resume(tmp_path):
+    seen = []
+
+    class Logging(Model):
+        def training_step(self, batch, batch_idx):
+            seen.append(
+                [collect().value(f"training_{x}") for x in ("global_step", "planned_steps")]
+            )
+            self.log("accuracy", float("nan") if batch_idx == 2 else 0.5)
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("score", 0.25)
+
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 1e9}
+    (first := trainer(max_epochs=1, **options)).fit(Model(), batches(24))
+    first.save_checkpoint(tmp_path / "saved")
+    runner = trainer(TrainstatCallback(), max_epochs=2, **options)
+    runner.fit(model := Logging(), batches(24), batches(4), ckpt_path=tmp_path / "saved")
+    assert (seen[0], collect().value("training_global_step")) == ([3, 6], 6)
+    train = collect().by("key", "training_scalar", name="train")
+    assert train.pop("grad_norm") > 0
+    assert train == {"loss": model.losses[-1], "lr": 0.1, "accuracy": 0.5}
+    assert collect().by("key", "training_scalar", name="eval") == {"score": 0.25}
+    assert collect().value("training_nonfinite_total", key="accuracy") == 1
+
+
+@pytest.mark.parametrize("callback", [True, False])
+def test_sigterm_is_a_stop_although_lightning_exits_with_0(jobs, port, callback):
+    job = jobs.script(
+        f"""
+sys.path.insert(0, {str(ROOT)!r})
+from tests.integrations.test_lightning import *
+trainstat.start()
+model = Model(lambda activity: os.kill(os.getpid(), 15))
+trainer(*[TrainstatCallback()] * {callback}, max_epochs=9).fit(model, batches(8))
+""",
+        TRAINSTAT_INSTRUMENT=int(not callback),
+    )
+    assert job.process.wait(300) == 0
+    wait_for(lambda: scrape(port).by("reason", "rank_exit_info") == {"stopped": 1})

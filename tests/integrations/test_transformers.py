@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests.integrations.loops import loop
+from tests.integrations.timed import SECONDS, Parts, phases
 from tests.support.scrape import collect
 from trainstat.integrations.transformers import TrainstatCallback
 
@@ -190,3 +191,76 @@ def test_does_nothing_when_disabled(trainer, monkeypatch):
         patch.setenv("TRAINSTAT_DISABLED", "1")
         trainer(TrainstatCallback(), eval_strategy="epoch").train()
     assert not collect().samples
+
+
+def test_each_phase_gets_its_time(trainer, now):
+    parts = Parts(lambda phase: setattr(now, "seconds", now.seconds + SECONDS[phase]))
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = parts.model()
+
+        def forward(self, input_ids, labels):
+            return {"loss": self.net(input_ids[:, :3].float()).sum()}
+
+    class Saving(transformers.Trainer):
+        def _save_rng_state(self, folder):
+            parts.spend("checkpoint")
+
+    def collate(examples):
+        parts.spend("data")
+        return transformers.default_data_collator(examples)
+
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 1}
+    runner = trainer(TrainstatCallback(), model=Model(), kind=Saving, collate=collate, **options)
+    runner.optimizer = parts.optimizer(runner.model)
+    runner.train()
+    expected = {phase: 6 * SECONDS[phase] for phase in ("data", "forward", "backward", "optimizer")}
+    assert phases() == expected | {"evaluation": 3 * 11, "checkpoint": SECONDS["checkpoint"]}
+
+
+def test_passes_on_what_the_trainer_knows_right_after_a_resume(trainer, tmp_path):
+    seen = []
+
+    class Watcher(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            seen.append(
+                [collect().value(f"training_{x}") for x in ("global_step", "planned_steps")]
+            )
+
+    trainer(save_strategy="steps", save_steps=7).train()
+    runner = trainer(TrainstatCallback(), Watcher(), logging_steps=2, eval_strategy="epoch")
+    runner.train(str(tmp_path / "checkpoint-7"))
+    *_, logged, evaluated, _ = runner.state.log_history
+    assert (seen[0], collect().value("training_global_step")) == ([7, 12], 12)
+    keys = "loss", "grad_norm", "learning_rate"
+    assert collect().by("key", "training_scalar", name="train") == {k: logged[k] for k in keys}
+    assert collect().by("key", "training_scalar", name="eval") == {"loss": evaluated["eval_loss"]}
+
+
+def test_a_nan_that_the_trainer_filters_from_its_log_is_counted(trainer):
+    class Failing(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss + (float("nan") if self.state.global_step == 11 else 0)
+
+    trainer(TrainstatCallback(), kind=Failing, logging_steps=1).train()
+    assert collect().value("training_nonfinite_total", key="loss") == 1
+    assert collect().value("training_scalar", key="loss") is None
+
+
+def test_tokens_leave_out_padding_where_the_trainer_does(trainer):
+    data = [row | {"attention_mask": (torch.arange(LENGTH) < 4).long()} for row in rows(22)]
+    runner = trainer(TrainstatCallback(), data=data, include_num_input_tokens_seen="non_padding")
+    runner.train()
+    assert loop("train")["tokens"] == runner.state.num_input_tokens_seen == 2 * 22 * 4
+
+
+def test_an_interrupted_training_is_no_longer_active(trainer):
+    class Interrupt(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        trainer(TrainstatCallback(), Interrupt()).train()
+    assert loop("train") == counts(4, steps=1, epochs=0)

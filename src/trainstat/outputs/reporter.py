@@ -24,6 +24,9 @@ class _Reading(Struct, frozen=True):
     ending: Ending | None
 
     def has_data(self, *, in_worker: bool) -> bool:
+        for sample in self.samples:  # a logged value, or a phase beyond start-up
+            if "key" in sample.labels or sample.labels.get("phase", "startup") != "startup":
+                return True
         if in_worker:
             # A spawned worker runs the script's top-level start() and watch() again, on a pool
             # that it never uses. It is a rank only if it measures something.

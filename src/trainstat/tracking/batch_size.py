@@ -99,7 +99,7 @@ def _readings(batch: Any) -> list[int | None]:
     fields = _fields(batch)
     shape = next(iter(_shapes(batch)), ())
     inner = next((len(field) for field in fields if isinstance(field, list | tuple)), None)
-    outer = len(batch) if isinstance(batch, list | tuple) and _alike(batch) else None
+    outer = len(batch) if isinstance(batch, list) and _alike(batch) else None
     first, second = (*shape, None, None)[:2]
     if inner is not None and isinstance(fields[0], list | tuple) and first == inner:
         first = None  # three images of three channels: the list is the better guide

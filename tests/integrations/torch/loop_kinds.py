@@ -89,7 +89,9 @@ def a_peek_and_a_trial(job):
     job.model(next(iter(train))[0])
     kept = iter(held_out)
     next(kept)
+    next(also_kept := iter(train))
     job.epoch(train)
+    next(kept), next(also_kept)
     return 22, 6, 1, None, 6
 
 
@@ -214,6 +216,19 @@ def two_loaders(job):
         (job.loss(first) + job.loss(second)).backward()
         job.update()
     return 46, 6, 1, None, 6
+
+
+@kind
+def two_endless_loaders(job):
+    def endless(batches):
+        while True:
+            yield from batches
+
+    first, second = endless(loader(8)), endless(loader(12))
+    for _ in range(7):
+        (job.loss(next(first)) + job.loss(next(second))).backward()
+        job.update()
+    return 56, 7, 2, None, 7
 
 
 @kind

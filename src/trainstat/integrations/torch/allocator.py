@@ -50,9 +50,10 @@ class Allocator:
             if missing := [key for key in (*_COUNTERS, _RESERVED, _PEAK) if key not in now]:
                 message = f"torch.cuda.memory_stats() lacks {missing}, so some metrics are absent"
                 self._faults.report("integration", message)
-        previous, self._previous[name] = self._previous.get(name, {}), now
+        previous = self._previous.get(name, {})
         if any(now.get(key, 0) < previous.get(key, 0) for key in _COUNTERS):
             previous, self._hits[name] = {}, 0  # the user reset the counters
+        self._previous[name] = now
 
         def increase(key: str) -> int | None:
             return now[key] - previous.get(key, 0) if key in now else None

@@ -12,8 +12,10 @@ _MAX_WAITING = 1024
 
 
 class Feed:
-    def __init__(self, finder: Any, loader: int, set_up: float, mark: Mark, tracked: bool) -> None:
-        self._finder, self.loader, self.mark = finder, loader, mark
+    def __init__(self, finder: Any, loader: int, made: float, set_up: float, tracked: bool) -> None:
+        self._finder, self.loader = finder, loader
+        self.made = made  # when its iterator was
+        self.mark: Mark = {}  # the phases' times at `began`
         self.tracked = tracked  # by the program, which then counts it itself
         self.role: str | None = None  # TRAIN or EVAL, once that is known
         self.began = self.asked = clock.monotonic() - set_up
@@ -24,10 +26,10 @@ class Feed:
         self.evaluated = False  # by one that cannot be training
         self.updates = 0  # of the weights, in the whole process, before its latest batch
         self.over: float | None = None  # when it ran out or was dropped
-        self.whole = False
+        self.whole = self.peeked = False
 
     def requested(self) -> None:
-        if self.drawn:
+        if self.drawn or self.peeked:
             self.asked = clock.monotonic()
         self._finder.requested(self)
 
@@ -43,7 +45,13 @@ class Feed:
         self.over, self.whole = clock.monotonic(), whole
         self._finder.ended(self)
 
-    def was_a_peek(self, others: list["Feed"]) -> bool:
-        """Whether it was dropped after a look, before the loop began another."""
-        later = [other for other in others if self.over and other.began >= self.over]
-        return any(not other.over or other.loader == self.loader for other in later)
+    def was_a_peek(self, others: list["Feed"], *, has_trained: bool) -> bool:
+        """Whether it gave its batches before the loop that now trains had its iterator.
+
+        `has_trained` says that an earlier epoch of the same loader was training.
+        """
+        _, asked, waited = self.waiting[-1]
+        later = [other for other in others if other.made > asked + waited and other is not self]
+        return any(
+            other.loader == self.loader or not (other.over or has_trained) for other in later
+        )

@@ -43,8 +43,8 @@ class LoopFinder:
         self._unused = 0  # training batches that no backward pass has followed yet
         self._in_step = False
 
-    def found_feed(self, loader: int, set_up: float) -> Feed:
-        return Feed(self, loader, set_up, self._timeline.mark(), tracked=False)
+    def found_feed(self, loader: int, made: float, set_up: float) -> Feed:
+        return Feed(self, loader, made, set_up, tracked=False)
 
     def tracked_feed(self, loader: int, began: float) -> Feed | None:
         if not self._timeline.claim(RUNS_LOOP):  # it fetches ahead for the training loop
@@ -53,7 +53,7 @@ class LoopFinder:
             self.user_stepped()
         else:
             set_up = clock.monotonic() - began
-            return Feed(self, loader, set_up, self._timeline.mark(), tracked=True)
+            return Feed(self, loader, began, set_up, tracked=True)
         return None
 
     def may_count(self, role: str) -> bool:
@@ -79,6 +79,10 @@ class LoopFinder:
             return str(error)
 
     def requested(self, feed: Feed) -> None:
+        if feed.peeked:
+            self._take_up_again(feed)
+        if not feed.drawn:
+            feed.mark = self._timeline.mark()
         if feed.role is None and feed.evaluated:
             self._assign(feed, EVAL)
         elif (
@@ -192,11 +196,23 @@ class LoopFinder:
         self._latest, self._in_step = None, False
         feeds = sorted(self._waiting, key=lambda feed: not feed.tracked)
         for feed in feeds:
-            if feed.role is None and feed.was_a_peek(feeds):
+            has_trained = feed.loader in self._training_loaders
+            if feed.role is None and feed.was_a_peek(feeds, has_trained=has_trained):
+                feed.peeked = True
                 self._waiting.remove(feed)
             elif feed.role is None:
                 self._assign(feed, TRAIN)
             self._count(feed)
+
+    def _take_up_again(self, feed: Feed) -> None:
+        """If that is in the very next step, it was no peek but the first of two loaders."""
+        feed.peeked = False
+        if self._updates.count <= feed.updates + 1 and feed.loader not in self._training_loaders:
+            self._waiting.append(feed)
+            self._assign(feed, TRAIN)
+        else:
+            feed.waiting, feed.drawn, feed.began = [], 0, feed.asked
+            feed.used = feed.evaluated = False
 
     def _settle_ended(self, *, training_goes_on: bool) -> None:
         """Decide on the loaders that are over, with no backward pass since."""

@@ -13,6 +13,7 @@ from trainstat.tracking.stopwatch import Stopwatch
 from trainstat.tracking.timeline import Timeline
 
 _MAX_HELD = 256
+_SEVERAL = "it calls several models, each perhaps on the same batch"
 
 
 def is_model(module: Any) -> bool:
@@ -61,7 +62,9 @@ class Loaderless:
             self._began = clock.monotonic()
             return True
         if call and call[0] != self._model and not self._several_models:
-            self._several_models, self._held = True, None
+            self._several_models, held, self._held = True, self._held, None
+            if held and self._updates:  # what was held back was a single step
+                self._step(_SEVERAL, held[-1][1])
         if self._several_models or (call is None and self._model is not None):
             return False
         self._step(call[1] if call else "its forward pass is compiled", clock.monotonic())
@@ -76,7 +79,7 @@ class Loaderless:
         if self._updates > 1:
             self._release()
         if first and self._several_models and not self._had_loader:
-            self._step("it calls several models, each perhaps on the same batch", clock.monotonic())
+            self._step(_SEVERAL, clock.monotonic())
             return True
         return False
 

@@ -145,7 +145,7 @@ class Monitor:
             return False
         if epoch and self.driver is self.finder:
             if self not in epoch.feeds:
-                epoch.feeds[self] = self.finder.found_feed(epoch.loader, epoch.set_up)
+                epoch.feeds[self] = self.finder.found_feed(epoch.loader, epoch.made, epoch.set_up)
             epoch.feeds[self].requested()
         self.enter(DATA)
         return True

@@ -4,14 +4,14 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from types import MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 import torch
-import wrapt
 from torch.compiler import is_dynamo_compiling
 
 from trainstat.integrations.torch.dynamo import has_compiled, never_compiled, skip_frame
+from trainstat.runtime.imports import when_imported
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -46,7 +46,7 @@ class Probe:
         self.on = True
         if not (self._awaited or self._installed):
             self._awaited = True
-            wrapt.register_post_import_hook(self._imported, self._module)
+            when_imported(self._module, self._imported)
 
     def turn_off(self) -> None:
         """The wrappers stay, doing nothing, if taking them out would cause a recompilation."""
@@ -133,12 +133,12 @@ class Probe:
 
         return never_compiled(guarded)
 
-    def _imported(self, module: ModuleType) -> None:
+    def _imported(self) -> None:
         self._awaited = False
         if self.on:
             self._installed = True
             try:
-                self._install(self, sys.modules.get(self._module, module))
+                self._install(self, sys.modules[self._module])
             except Exception as error:  # noqa: BLE001 (another version of the framework)
                 self.fail(error)
 

@@ -19,6 +19,7 @@ class Epoch:
 
     def __init__(self, loader: object, set_up: float) -> None:
         self.loader, self.size, self.set_up = id(loader), BatchSize.of_loader(loader), set_up
+        self.made = clock.monotonic()
         self.feeds: dict[object, Any] = {}  # by monitor
 
     def end(self, *, whole: bool) -> None:
