@@ -7,7 +7,7 @@ FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|opentelemetry|prometh
 FULL_ONLY := deploy grafana integrations outputs/test_status_page.py test_packaging.py test_soak.py
 QUICK := -n 6 --dist worksteal -m "not full" $(addprefix --ignore=tests/,$(FULL_ONLY))
 
-.PHONY: demo test test-all test-core lint bench soak generate tools
+.PHONY: demo test test-all test-core test-gpu test-lowest-torch lint bench soak generate tools
 
 demo: .venv/.demo  ## Run the demo, for example with ARGS="--ranks 4"
 	$(BIN)/trainstat demo $(ARGS)
@@ -25,6 +25,17 @@ test-core:
 	.venv-core/bin/pip install -q "pip>=25.1"
 	.venv-core/bin/pip install -q -e . --group test $(if $(LOWEST),$(FLOORS))
 	.venv-core/bin/pytest $(QUICK) $(ARGS)
+
+# The checks that need a GPU. It installs nothing: PYTHON must have PyTorch and trainstat's dependencies.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m tests.gpu
+
+# The unmodified programs that need only PyTorch, on its lowest declared version.
+test-lowest-torch:
+	$(PYTHON) -m venv --clear .venv-torch
+	.venv-torch/bin/pip install -q "pip>=25.1"
+	.venv-torch/bin/pip install -q -e . --group test "numpy<2" $(shell grep -oE 'torch>=[0-9.]+' pyproject.toml | tr '>' =)
+	.venv-torch/bin/pytest tests/integrations/test_automatic.py tests/integrations/torch/test_finder.py -k "core or test_finder" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -24,7 +24,7 @@ COMMANDS = {
     "core: a script that sets PYTHONPATH": "$PY -c pass && PYTHONPATH=$SRC $PY gan.py",
     "core: torchrun": f"exec {TORCHRUN} --nproc-per-node 2 ddp.py ddp",
     "core: mp.spawn": "exec $PY ddp.py spawn",
-    "FSDP2 in a Slurm step": f"SLURM_PROCID=0 SLURM_NTASKS=1 {TORCHRUN} --nproc-per-node 2 ddp.py fsdp",
+    "FSDP2 in a Slurm step": f"SLURM_PROCID=0 {TORCHRUN} --nproc-per-node 2 ddp.py fsdp",
     "accelerate launch": f"{ACCELERATE} --multi_gpu --num_processes 2 --num_machines 1 "
     "--main_process_port $MASTER_PORT --mixed_precision no --dynamo_backend no accelerated.py",
     "Lightning's ddp": "exec $PY lit.py ddp",
@@ -120,7 +120,8 @@ def test_one_variable_does_it_without_run(port):
 def test_a_programs_own_start_wins_and_nothing_counts_twice(port, registry):
     done = run(f"""
 import trainstat
-torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+from torch import distributed
+distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
 registry = {registry}
 with trainstat.start(registry, run="first"):
     train((registry or trainstat).track(loader, name="mine"))

@@ -229,7 +229,7 @@ def test_passes_on_what_the_trainer_knows_right_after_a_resume(trainer, tmp_path
                 [collect().value(f"training_{x}") for x in ("global_step", "planned_steps")]
             )
 
-    trainer(save_strategy="steps", save_steps=7).train()
+    trainer(save_strategy="steps", save_steps=7, logging_steps=2).train()
     runner = trainer(TrainstatCallback(), Watcher(), logging_steps=2, eval_strategy="epoch")
     runner.train(str(tmp_path / "checkpoint-7"))
     *_, logged, evaluated, _ = runner.state.log_history

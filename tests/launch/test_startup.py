@@ -15,7 +15,7 @@ STATE = "import sys; print(sorted(set(sys.modules) - {'_trainstat_startup'}), sy
 
 @pytest.fixture
 def python(tmp_path, monkeypatch):
-    """Runs code as `trainstat run` would, where importing torch works but trainstat's probes fail."""
+    """Runs code as `trainstat run` would, with a torch on which the probes cannot load."""
     (tmp_path / "torch.py").write_text("")
     inherited = os.environ.get("PYTHONPATH")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(tmp_path), inherited])))

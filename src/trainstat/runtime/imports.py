@@ -19,10 +19,11 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
     kind = type(spec)
 
     def set_attribute(self: Any, attribute: str, value: object) -> None:
-        kind.__setattr__(self, attribute, value)
-        if attribute == "_initializing" and not value:
+        done = attribute == "_initializing" and not value
+        if done:
             object.__setattr__(self, "__class__", kind)
-            if name in sys.modules:  # or the import failed
-                action()
+        kind.__setattr__(self, attribute, value)
+        if done and name in sys.modules:  # or the import failed
+            action()
 
     spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})

@@ -1,4 +1,4 @@
-"""For programs that do not know of trainstat. Each counts its own samples, and prints all results."""
+"""For programs that do not know of trainstat. Each counts its samples and prints its results."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Workers of both kinds, a peek, GradScaler, accumulation, validation in an epoch, and a failure."""
+"""Workers, a peek, GradScaler, accumulation, validation within an epoch, and a failure."""
 
 import sys
 

@@ -182,8 +182,10 @@ import gc, torch
 from torch.optim import optimizer
 from trainstat.integrations.torch import instrument
 def state():
-    owners = torch, torch.autograd, torch.nn.Module, torch.utils.data.DataLoader, torch.distributed.Work
-    hooks = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks, gc.callbacks
+    loader, work = torch.utils.data.DataLoader, torch.distributed.Work
+    owners = torch, torch.autograd, torch.nn.Module, loader, work
+    hooks = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks
+    hooks += (gc.callbacks,)
     return [[*map(id, vars(owner).values())] for owner in owners], [*map(len, hooks)]
 before = state()
 with trainstat.start(port=0):

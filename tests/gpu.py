@@ -1,0 +1,164 @@
+"""The checks that need a real CUDA device: `make test-gpu`. They need no pytest.
+
+Each is a program of its own, since they set up the allocator differently.
+"""
+
+import gc
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import prometheus_client
+import torch
+
+import trainstat
+from trainstat.integrations.torch import instrument
+
+LIMIT_SECONDS = 60  # for each of the seven
+page = prometheus_client.CollectorRegistry()
+
+
+def value(metric, **labels):
+    return page.get_sample_value(f"trainstat_{metric}", {"run": "gpu", "rank": "0", **labels})
+
+
+def job(width=1024):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(width, width).cuda()
+    return model, torch.optim.SGD(model.parameters(), lr=1e-4)
+
+
+def step(model, optimizer, batch):
+    loss = model(batch).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+def only_growing_shapes_miss():
+    model, optimizer = job()
+    instrument(model)
+
+    def totals(rows):
+        for count in rows:
+            step(model, optimizer, torch.ones(count, 1024, device="cuda"))
+        return [value(f"pool_{what}_total", name="cuda:0") for what in ("hits", "misses")]
+
+    warm, steady = totals([4096] * 20), totals([4096] * 500)
+    growing = totals(range(8192, 65536, 8192))
+    assert steady[0] >= warm[0] + 500, (warm, steady)
+    assert steady[1] == warm[1] <= growing[1] - 7, (warm, steady, growing)
+
+
+def phases_are_the_devices_and_nothing_synchronises():
+    model, optimizer = job()
+    batch, cycles = torch.ones(8, 1024, device="cuda"), 10**8
+    step(model, optimizer, batch), torch.cuda.synchronize()
+    began = time.perf_counter()
+    torch.cuda._sleep(cycles), torch.cuda.synchronize()
+    truth = time.perf_counter() - began
+    model.register_forward_hook(lambda *_: torch.cuda._sleep(cycles))
+    instrument(model)
+    torch.cuda.set_sync_debug_mode("error")
+    for index in trainstat.track(range(math.ceil(4 / truth)), samples=8):
+        loss = step(model, optimizer, batch)
+        trainstat.log({"loss": loss * (math.nan if index == 3 else 1)})
+        time.sleep(truth * 0.8)
+    torch.cuda.set_sync_debug_mode("default")
+    last = loss.item()
+    forward = value("rank_device_phase_seconds", phase="forward")
+    assert math.isclose(forward, truth, rel_tol=0.2), (forward, truth)
+    assert value("rank_device_phase_seconds", phase="backward") < truth / 4
+    assert value("training_scalar", name="default", key="loss") == last
+    assert value("training_nonfinite_total", name="default", key="loss") == 1
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    uuids = subprocess.check_output(query, text=True).split()
+    assert any(value("rank_device_info", device="cuda:0", uuid=uuid) for uuid in uuids)
+
+
+def losses_are_identical():
+    def losses():
+        model, optimizer = job()
+        return [step(model, optimizer, torch.randn(8, 1024).cuda()).item() for _ in range(50)]
+
+    bare = losses()
+    instrument()
+    assert losses() == bare
+
+
+def a_graph_can_be_captured():
+    model, optimizer = job()
+    batch, graph = torch.ones(8, 1024, device="cuda"), torch.cuda.CUDAGraph()
+    instrument(model)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            trainstat.log({"loss": step(model, optimizer, batch)})
+    torch.cuda.synchronize(), time.sleep(1.1)
+    with torch.cuda.graph(graph):
+        trainstat.log({"loss": (loss := step(model, optimizer, batch))})
+    graph.replay()
+    assert math.isfinite(loss.item())
+
+
+def forked_workers_survive_a_collection():
+    model, optimizer = job()
+    for _ in range(2):
+        with trainstat.start(port=0):
+            instrument(model)
+            options = {"num_workers": 1, "worker_init_fn": lambda _: gc.collect()}
+            for batch in torch.utils.data.DataLoader(torch.ones(32, 1024), 8, **options):
+                trainstat.log({"loss": step(model, optimizer, batch.cuda())})
+
+
+def nccl_is_seen():
+    distributed = torch.distributed
+    distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+    model, optimizer = job()
+    model = instrument(torch.nn.parallel.DistributedDataParallel(model))
+    for _ in range(30):
+        step(model, optimizer, torch.ones(8, 1024, device="cuda")), time.sleep(0.1)
+    assert value("rank_device_phase_seconds", phase="communication") is not None
+    while value("rank_pending_collectives") != 0:
+        time.sleep(0.1)
+    distributed.destroy_process_group()
+
+
+CHECKS = [
+    (only_growing_shapes_miss, "expandable_segments:False"),
+    (only_growing_shapes_miss, "expandable_segments:True"),
+    (phases_are_the_devices_and_nothing_synchronises, ""),
+    (losses_are_identical, ""),
+    (a_graph_can_be_captured, ""),
+    (forked_workers_survive_a_collection, ""),
+    (nccl_is_seen, ""),
+]
+
+
+def passes(check, allocator):
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {"PYTORCH_CUDA_ALLOC_CONF": allocator, "TRAINSTAT_DIR": folder}
+        command = [sys.executable, "-m", "tests.gpu", check.__name__]
+        environment = os.environ | variables | {"NCCL_SOCKET_IFNAME": "lo"}
+        try:
+            passed = not subprocess.call(command, env=environment, timeout=LIMIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            passed = False
+    print("passed" if passed else "FAILED", check.__name__, allocator, flush=True)
+    return passed
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("These checks need a CUDA device, and this PyTorch sees none.")
+    if sys.argv[1:]:
+        page.register(trainstat.Collector(run="gpu", rank=0))
+        globals()[sys.argv[1]]()
+        assert not value("exporter_errors_total", kind="integration")
+    else:
+        results = [passes(*check) for check in CHECKS]
+        print(f"{sum(results)} passed, {results.count(False)} failed")
+        sys.exit(not all(results))
