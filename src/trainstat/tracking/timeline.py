@@ -49,6 +49,7 @@ class Timeline:
         self.listener: Any = None  # told of tracked batches and of steps: see `LoopFinder`
         self.on_step: Callable[[float], None] | None = None
         self.steps = 0
+        self.pipelined = False  # the rank has sent to or received from single ranks
         self._tables: dict[str | None, dict[str, _Account]] = {None: {}}
         self._accounts: list[_Account] = []
         self._stack = [self._account(None, STARTUP)]
@@ -61,6 +62,10 @@ class Timeline:
     @property
     def phase(self) -> str:
         return self._stack[-1].phase
+
+    @property
+    def thread(self) -> threading.Thread:
+        return self._owner
 
     def in_tracked_data(self) -> bool:
         return self._stack[-1].name == TRACKED_DATA and self.is_training_thread()

@@ -13,7 +13,6 @@ _COLLECTIVES = (
     *("allreduce", "allgather", "_allgather_base", "all_gather_single", "broadcast", "reduce"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "gather", "scatter"),
     *("alltoall", "alltoall_base", "all_to_all_single", "barrier", "monitored_barrier"),
-    *("send", "recv"),
 )
 
 
@@ -26,9 +25,17 @@ def _collectives(probe: Probe, distributed: Any) -> None:
     for name in _COLLECTIVES:
         if name in vars(distributed.ProcessGroup):
             probe.wrap_native(distributed.ProcessGroup, name, *waiting)
+    for name in ("send", "recv"):
+        probe.wrap_native(distributed.ProcessGroup, name, *as_phase(COMMUNICATION, _note_pipeline))
     # DDP's own, which wait in C++.
     probe.wrap(distributed, "_broadcast_coalesced", *waiting)
     probe.wrap(distributed, "_verify_params_across_processes", *waiting)
+
+
+def _note_pipeline(args: Args, kwargs: Kwargs) -> bool:
+    for monitor in monitors:
+        monitor.timeline.pipelined = True
+    return True
 
 
 @declare("waiting in DTensor's collectives", "torch.distributed._functional_collectives")
