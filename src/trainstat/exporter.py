@@ -12,15 +12,15 @@ from trainstat.model.ending import Ending, State
 from trainstat.outputs.reporter import Reporter
 from trainstat.outputs.subjects import StartedProcess, Subject
 from trainstat.registry import Registry, store_of
-from trainstat.runtime import config, ending, exits, forks, process, threads
+from trainstat.runtime import config, ending, exits, forks, process, roster, threads
 from trainstat.runtime.config import Endpoint, PathLike
 from trainstat.store.faults import log
 from trainstat.store.store import DEFAULT, RANK, Store
 from trainstat.store.worker import Ticket, Worker
 
 if TYPE_CHECKING:
+    from trainstat.node.alone import LoneServer
     from trainstat.node.publisher import Publisher
-    from trainstat.outputs.http import HttpServer
 
 CLOSE_SECONDS = 2.0  # the most that `close`, or the end of the program, waits for its outputs
 _SECONDS_PER_RANK = 0.1
@@ -40,7 +40,7 @@ class Exporter:
     def __init__(self, reporter: Reporter | None = None) -> None:
         self._reporter = reporter  # None when disabled or closed
         self._workers: list[Worker] = []
-        self._server: HttpServer | None = None
+        self._server: LoneServer | None = None
         self._port: int | None = None
         self._arguments: dict[str, object] = {}
         # A retry runs inside `except`, and has not failed by that exception. We cannot keep it,
@@ -54,7 +54,6 @@ class Exporter:
         """Check the settings, and start the outputs that they ask for."""
         # Imported here to keep `import trainstat` quick. OpenTelemetry loads only if used.
         from trainstat.outputs import http, otlp_config
-        from trainstat.outputs.routes import routes
 
         settings = {**arguments}
         names = config.run_and_rank(settings.pop("run", None), settings.pop("rank", None))
@@ -84,8 +83,16 @@ class Exporter:
             self._publisher = Publisher(reporter, endpoint)
             self._workers += [self._publisher, ServerStarter(reporter, endpoint, mode == "thread")]
             self._port = endpoint.port
-        elif server := http.serve_alone(endpoint, routes(reporter.series), store.faults):
-            self._server, self._port = server, server.port
+        else:
+            from trainstat.node.alone import LoneServer
+
+            if server := LoneServer.open(endpoint, reporter):
+                self._server, self._port = server, server.port
+        if not self._publisher and (private := roster.for_summary(subject.launch, endpoint)):
+            from trainstat.node.publisher import Publisher
+
+            self._publisher = Publisher(reporter, private)
+            self._workers.append(self._publisher)
         for worker in self._workers:
             worker.start()
         _running[store] = self

@@ -1,6 +1,6 @@
 import logging
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import click
@@ -27,11 +27,21 @@ rank_offset_option = click.option(
     is_flag=True,
     help="Leave PyTorch alone; only read what is printed.  [env: TRAINSTAT_INSTRUMENT=0]",
 )
+@click.option(
+    "--summary",
+    "summary_file",
+    type=click.Path(dir_okay=False, writable=True, readable=False),
+    metavar="FILE",
+    help="Write the run's summary to this file, as JSON.",
+)
+@click.option("--quiet", is_flag=True, help="Print no summary after a PyTorch job.")
 def run(
     command: tuple[str, ...],
     run: str | None,
     rank_offset: int,
     no_instrument: bool,
+    summary_file: str | None,
+    quiet: bool,
     **settings: Any,
 ) -> None:
     """Run a command, measure the PyTorch programs that it starts, and export printed stats.
@@ -52,26 +62,42 @@ def run(
         if not (disabled := config.disabled()):
             config.ranks_per_sample()
             os.environ.update(instrumenting.environment(config.instrument() and not no_instrument))
+    if summary_file and not os.access(os.path.dirname(os.path.abspath(summary_file)), os.W_OK):
+        raise click.UsageError(f"--summary: the folder of {summary_file!r} is missing or read-only")
     try:
-        status = child.become(command) if disabled else _run(command, run, rank_offset, settings)
+        if disabled:
+            child.become(command)
+        status = _run(command, run, rank_offset, settings, summary_file, quiet)
     except OSError as error:
         click.echo(f"trainstat: cannot run {command[0]!r}: {error.strerror}", err=True)
         status = 127 if isinstance(error, FileNotFoundError) else 126  # as shells do
     child.end_like(status)
 
 
-def _run(command: tuple[str, ...], run: str | None, offset: int, settings: dict[str, Any]) -> int:
+def _run(
+    command: tuple[str, ...],
+    run: str | None,
+    offset: int,
+    settings: dict[str, Any],
+    summary_file: str | None,
+    quiet: bool,
+) -> int:
     from trainstat.launch import child
     from trainstat.launch.ranks import Job, Ranks
+    from trainstat.launch.summary import Summarizer
 
     # Or every Rust project's run would be called "cargo".
     program = os.getcwd() if os.path.basename(command[0]) == "cargo" else command[0]
-    with closing(roster.Roster()) as reporting:
+    with closing(roster.Roster()) as reporting, ExitStack() as stack:
         with usage_errors():
+            summarizer = Summarizer(reporting, config.endpoint(**settings), summary_file, quiet)
+            stack.callback(summarizer.close)
             ranks = Ranks(Job(program, run, offset, settings, reporting))
             ranks.publish()
         # For the ranks that report for themselves.
         os.environ.update(as_variables(settings), **{roster.VARIABLE: reporting.path})
         if run:
             os.environ["TRAINSTAT_RUN"] = run
-        return child.run(command, ranks)
+        status = child.run(command, ranks)
+        summarizer.report(status)
+        return status

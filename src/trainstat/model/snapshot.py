@@ -9,6 +9,7 @@ from trainstat.catalog import Metric
 from trainstat.model.ending import STATES, Ending
 from trainstat.model.ending import State as State
 from trainstat.model.identity import Identity, Launch, Process
+from trainstat.model.stack import Stack
 from trainstat.model.values import Histogram
 
 Series = tuple[Metric, dict[str, str], float | Histogram]
@@ -20,6 +21,19 @@ class Sample(Struct, frozen=True, array_like=True):
     metric: str
     labels: dict[str, str]
     value: float
+
+
+class Activity(Struct, frozen=True, omit_defaults=True):
+    """What a rank's training thread is doing: the facts that findings need and no metric holds."""
+
+    phase: str | None = None
+    pytorch: bool = False
+    interactive: bool = False  # a notebook or REPL
+    pipelined: bool = False  # it has sent to or received from single ranks
+    # The rest is known only while the rank makes no progress.
+    stack: Stack | None = None
+    working: bool = False  # the thread keeps moving through its code, or reads or writes much
+    node_ranks: int | None = None  # how many its launcher has started on this node
 
 
 class Snapshot(Struct, frozen=True):
@@ -36,6 +50,8 @@ class Snapshot(Struct, frozen=True):
     # When it started, if it has yet to prove that it is this rank. Until then it gives way.
     tentative_since: float | None = None
     shown_as: Identity | None = None  # in a file whose `identity` only serves to name it
+    activity: Activity | None = None
+    traceback: Stack | None = None  # of the failure that has begun, or that it ended by
 
     def series(self) -> Iterator[Series]:
         who = self.identity

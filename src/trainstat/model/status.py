@@ -102,7 +102,7 @@ class Rank(Struct, frozen=True):
     heartbeat: float
     last_progress: float | None  # the latest step, batch or change of phase
     end: End | None
-    phase: str | None  # the one that it is in now, or ended in
+    phase: str | None  # the one that it is in now
     phases: dict[str, float] | None  # recent shares of its time, in a fixed order; they add up to 1
     device_phases: dict[str, float] | None  # seconds per step on the GPU
     pending_collectives: float | None

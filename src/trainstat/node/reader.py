@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +26,7 @@ _EXIT_SECONDS = 10.0  # from a rank's letting go of its lock to the end of its p
 _WATCH_SECONDS = 0.1
 
 Signature = tuple[int, int, int] | None
+Observer = Callable[[list[Snapshot]], None]
 
 
 class _File(Struct):
@@ -47,10 +48,10 @@ class _Scan(Struct):
 
 
 class Reader:
-    def __init__(self, path: Path, linger: float) -> None:
-        self._directory, self._linger = path, linger
+    def __init__(self, path: Path, linger: float, *, warn: bool = True) -> None:
+        self._directory, self._linger, self._warn = path, linger, warn
         self._files: dict[str, _File] = {}
-        self._skipped = 0
+        self.skipped = 0
         self._scanning = threads.Lock()
         self._statuses = Statuses()
         self._closed = False
@@ -58,7 +59,7 @@ class Reader:
     def series(self) -> Iterator[Series]:
         for snapshot in self.snapshots():
             yield from snapshot.series()
-        yield catalog.ERRORS, {"kind": "snapshot"}, float(self._skipped)
+        yield catalog.ERRORS, {"kind": "snapshot"}, float(self.skipped)
 
     def snapshots(self) -> list[Snapshot]:
         """The live and the lingering ranks. This changes nothing in the directory."""
@@ -66,10 +67,20 @@ class Reader:
             ranks = ([f.snapshot for f in files if f.snapshot] for files in self._scan().shown)
             return [parts.add_up(*snapshots) for snapshots in ranks if snapshots]
 
-    def sweep(self) -> bool:
-        """Delete the files of ranks that are no longer shown. Return whether anyone is left."""
+    def show(self, observer: Observer) -> None:
+        """Give `observer` every rank, also those past their linger time, which may be 0."""
+        with self._scanning:
+            observer(_every_rank(self._scan()))
+
+    def wait(self, seconds: float) -> None:
+        """Wait so long, or until a rank's process ends."""
+        self._statuses.wait(seconds)
+
+    def sweep(self, observer: Observer = lambda snapshots: None) -> bool:
+        """`show`, and delete the files of ranks that are past their time. True if any is left."""
         with self._scanning:
             scan = self._scan()
+            observer(_every_rank(scan))
             for file in scan.expired:
                 self._delete(file.stem, file.signature)
             waiting = [stem for stem in scan.bare_locks if not self._delete(stem, None)]
@@ -173,8 +184,8 @@ class Reader:
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
-            self._skipped += 1
-            if old is None or old.snapshot:
+            self.skipped += 1
+            if self._warn and (old is None or old.snapshot):
                 log.warning("trainstat: skipped %s: %s", path, error)
             return file
         file.snapshot = published.snapshot
@@ -196,6 +207,12 @@ class Reader:
             finally:
                 lock.release()
         return True
+
+
+def _every_rank(scan: _Scan) -> list[Snapshot]:
+    files = [*(file for rank in scan.shown for file in rank), *scan.expired]
+    ranks = ([file.snapshot for file in rank if file.snapshot] for rank in _by_rank(files))
+    return [parts.add_up(*snapshots) for snapshots in ranks if snapshots]
 
 
 def _by_rank(files: list[_File]) -> list[list[_File]]:

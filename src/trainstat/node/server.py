@@ -5,7 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty
 
+from trainstat.model.snapshot import Snapshot
+from trainstat.model.status import Status
 from trainstat.node import directory, network, signature
+from trainstat.node.history import History
 from trainstat.node.locks import Lock, is_held, take_port_lock
 from trainstat.node.reader import Reader
 from trainstat.outputs import http
@@ -52,7 +55,9 @@ class NodeServer:
         # A stand-in also serves other jobs, which did not ask for its first rank's linger time.
         linger = endpoint.linger if operator else None
         self._reader = Reader(self._directory, DEFAULT_LINGER if linger is None else linger)
-        self._http = http.HttpServer(listener, endpoint, routes(self._reader.series))
+        self._history = History(messages=http.is_private(endpoint, listener))
+        self._faults = 0
+        self._http = http.HttpServer(listener, endpoint, routes(self._reader.series, self._status))
         self._stay_until = 0.0
         self._stopping: threads.SimpleQueue[None] = threads.SimpleQueue()
         # An operator who shares the directory with containers means to serve them.
@@ -97,6 +102,18 @@ class NodeServer:
     def stop(self) -> None:
         self._stopping.put(None)
 
+    def _status(self) -> Status:
+        self._reader.show(self._remember)
+        return self._history.status({"snapshot": self._reader.skipped, "internal": self._faults})
+
+    def _remember(self, snapshots: list[Snapshot]) -> None:
+        try:
+            self._history.add(snapshots)
+        except Exception as error:  # noqa: BLE001 (`/metrics` must go on)
+            self._faults += 1
+            if self._faults == 1:
+                log.warning("trainstat: cannot keep the history: %r", error)
+
     def _stopped_within(self, seconds: float) -> bool:
         try:
             self._stopping.get(timeout=seconds)
@@ -107,7 +124,7 @@ class NodeServer:
     def _wanted(self) -> bool:
         with suppress(OSError):
             self._keep_locks()
-        anyone = self._reader.sweep()
+        anyone = self._reader.sweep(self._remember)
         if self._operator:
             return True
         if is_held(self._directory / "serve.lock"):

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import closing
 
 from trainstat.node import daemon, directory, network, signature
+from trainstat.node.alone import LoneServer
 from trainstat.node.locks import is_held, take_port_lock
 from trainstat.node.server import TICK_SECONDS, NodeServer, take_port
 from trainstat.outputs import http
 from trainstat.outputs.reporter import Reporter
-from trainstat.outputs.routes import routes
 from trainstat.runtime import threads
 from trainstat.runtime.config import DEFAULT_HOST, Endpoint
 from trainstat.runtime.descriptors import Descriptor
@@ -28,7 +28,7 @@ class ServerStarter(Worker):
         self._endpoint, self._directory = endpoint, directory.path_of(endpoint)
         self._launched: Descriptor | None = None
         self._own: tuple[NodeServer, Callable[[float], bool]] | None = None  # with its `join`
-        self._alone: http.HttpServer | None = None
+        self._alone: LoneServer | None = None
         self._announce = True
         self._refusals, self._problem = 0, ""
         self._served_as = ""  # the signature of the latest server that we saw
@@ -85,7 +85,7 @@ class ServerStarter(Worker):
         if not signature.read(self._directory) and not any(self._directory.glob("*.json")):
             # The disk is full and no rank got a snapshot in, so the node's server would show none.
             lock.close()
-            self._alone = http.HttpServer(listener, self._endpoint, routes(self._reporter.series))
+            self._alone = LoneServer(listener, self._endpoint, self._reporter)
             return
         if not self._in_thread and daemon.can_launch():
             try:
@@ -108,7 +108,7 @@ class ServerStarter(Worker):
                 return False
             if self._announce:
                 http.announce(self._endpoint, listener)
-            self._alone = http.HttpServer(listener, self._endpoint, routes(self._reporter.series))
+            self._alone = LoneServer(listener, self._endpoint, self._reporter)
         return True
 
     def _can_share(self) -> bool:

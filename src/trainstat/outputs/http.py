@@ -23,7 +23,7 @@ from trainstat.outputs.sharing import Shared
 from trainstat.runtime import forks, threads
 from trainstat.runtime.config import Endpoint
 from trainstat.runtime.descriptors import Descriptor
-from trainstat.store.faults import Faults, log
+from trainstat.store.faults import log
 
 MAX_CONNECTIONS = 64
 IDLE_SECONDS = 10
@@ -89,15 +89,9 @@ def port_problem(endpoint: Endpoint, error: OSError) -> str:
     )
 
 
-def serve_alone(endpoint: Endpoint, routes: Routes, faults: Faults) -> "HttpServer | None":
-    """Serve one rank from a thread of its own process, with no node directory."""
-    try:
-        listener = listen(endpoint)
-    except OSError as error:
-        faults.report("serve", port_problem(endpoint, error))
-        return None
-    announce(endpoint, listener)
-    return HttpServer(listener, endpoint, routes)
+def is_private(endpoint: Endpoint, listener: Descriptor) -> bool:
+    """Whether only this machine's users, or those who have the token, can read what it serves."""
+    return endpoint.token is not None or ipaddress.ip_address(_address(listener)[0]).is_loopback
 
 
 class HttpServer:

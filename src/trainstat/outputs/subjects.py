@@ -11,6 +11,7 @@ from trainstat.catalog import Metric
 from trainstat.model.ending import Ending
 from trainstat.model.identity import Identity, Launch, Process
 from trainstat.model.snapshot import Sample, Snapshot
+from trainstat.outputs.activity import Activities
 from trainstat.runtime import clock, ending, family, launcher, process, procfs, roster
 from trainstat.runtime.usage import Usage
 from trainstat.store.store import Store
@@ -99,6 +100,7 @@ class StartedProcess(ThisProcess):
             self.process = procfs.identify(os.getpid())
         if path := roster.inherited():
             self.launch = Launch(path)
+        self._activities = Activities(store)
         self._started = time.monotonic()
         self._only_imported = process.is_importing_script()
         self._shown_as: Identity | None = None
@@ -127,7 +129,13 @@ class StartedProcess(ThisProcess):
             ending.stepped(last_step)
         self._show_as(snapshot.identity)
         snapshot = super().describe(snapshot, last_step)
-        return replace(snapshot, process=self.process, launch=self.launch)
+        return replace(
+            snapshot,
+            process=self.process,
+            launch=self.launch,
+            activity=self._activities.read(ended=snapshot.ending is not None),
+            traceback=ending.traceback_of(snapshot.ending or ending.so_far()),
+        )
 
     def leave(self) -> None:
         self._show_as(None)

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from trainstat.model.ending import Ending, of_status, settle
 from trainstat.model.labels import MAX_LENGTH
-from trainstat.runtime import clock, process
+from trainstat.model.stack import Stack
+from trainstat.runtime import clock, process, stacks
 
 # Gloo, NCCL and the rendezvous store tell of a lost peer only in the text of a RuntimeError.
 # A read error counts only with a peer's address, since a file can have one too.
@@ -19,9 +20,12 @@ _PEER_GONE = re.compile(
     re.IGNORECASE,
 )
 _MAX_CHAIN = 20
+_MAX_TRACEBACKS = 8
 
 # The first sign of each kind: "failure", "stop" and "exit".
 _signs: dict[str, Ending] = {}
+# The latest few, by the time of their ending. Not the exceptions, which keep tensors alive.
+_tracebacks: dict[float | None, Stack] = {}
 # Called after each change, on the thread that made it.
 listeners: list[Callable[[], object]] = []
 
@@ -85,7 +89,22 @@ def of_error(error: BaseException | None) -> Ending:
         ending = Ending("died", "exception", type(error).__name__[:MAX_LENGTH], now)
     if any(isinstance(link, KeyboardInterrupt) for link in _chain(error)):
         return Ending(ending.state, "stopped", "SIGINT", now)
+    if ending.state == "died":
+        with suppress(Exception):
+            _keep_traceback(error, now)
     return replace(ending, by_peer=ending.state == "died" and any(map(_lost_peer, _chain(error))))
+
+
+def traceback_of(ending: Ending | None) -> Stack | None:
+    return _tracebacks.get(ending.time) if ending else None
+
+
+def _keep_traceback(error: BaseException, time: float) -> None:
+    """Behind a `sys.exit` in an `except` block, it is the exception that tells what went wrong."""
+    cause = next((link for link in _chain(error) if not isinstance(link, SystemExit)), error)
+    _tracebacks[time] = stacks.of_error(cause)
+    for old in [*_tracebacks][:-_MAX_TRACEBACKS]:
+        del _tracebacks[old]
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

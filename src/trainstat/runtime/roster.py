@@ -5,8 +5,9 @@ from contextlib import suppress
 
 import msgspec
 
-from trainstat.model.identity import Identity
+from trainstat.model.identity import Identity, Launch
 from trainstat.runtime import launcher
+from trainstat.runtime.config import Endpoint
 
 VARIABLE = "_TRAINSTAT_ROSTER"
 
@@ -28,6 +29,18 @@ def sign(path: str, identity: Identity | None) -> None:
     # It is missing on other nodes, and after `run` has ended.
     with suppress(OSError), open(path, "ab", buffering=0, opener=_existing) as file:
         file.write(msgspec.json.encode(entry) + b"\n")
+
+
+def folder(path: str) -> str:
+    """Beside the roster: where `run` takes the snapshots of ranks that have no node directory."""
+    return f"{path}.ranks"
+
+
+def for_summary(launch: Launch | None, endpoint: Endpoint) -> Endpoint | None:
+    """Where such a rank publishes, if its `run` is on this node and wants a summary."""
+    if launch is None or not os.path.isdir(folder(launch.id)):
+        return None
+    return msgspec.structs.replace(endpoint, directory=folder(launch.id), port=0)
 
 
 def _existing(path: str, flags: int) -> int:

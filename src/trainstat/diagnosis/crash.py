@@ -1,0 +1,109 @@
+"""The first rank to fail. Its peers fail because of it, and a job that was stopped has not."""
+
+from collections.abc import Iterator
+
+from trainstat.diagnosis import words
+from trainstat.diagnosis.job import Job
+from trainstat.diagnosis.trail import STALL_SECONDS, Trail
+from trainstat.model.ending import Ending
+from trainstat.model.finding import Finding
+
+_OUTLIVED_SECONDS = 35.0  # a launcher kills within 30 s the ranks that it has asked to stop
+_STOPPED_STATUSES = ("130", "143")  # as a shell reports SIGINT and SIGTERM
+_ADVICE = {
+    "out_of_memory": "Use fewer loader workers or less prefetching, or ask for more memory.",
+    "signal": "Check the kernel's log, and run again with PYTHONFAULTHANDLER=1.",
+}
+
+
+def how_ended(trail: Trail) -> Ending:
+    return trail.latest.ending or Ending(trail.latest.state, "unknown")
+
+
+def was_stopped(trail: Trail) -> bool:
+    how = how_ended(trail)
+    return how.reason == "stopped" or (
+        how.reason == "exit_status" and how.detail in _STOPPED_STATUSES
+    )
+
+
+def first_to_end(job: Job) -> Trail | None:
+    """The rank whose failure or stop explains the others', if there is one."""
+    ended = [trail for trail in job.trails if trail.latest.state == "died" or was_stopped(trail)]
+    return min(ended, key=lambda t: (how_ended(t).by_peer, t.ended, was_stopped(t)), default=None)
+
+
+def find(job: Job) -> Iterator[Finding]:
+    if (first := first_to_end(job)) is None:
+        return
+    how = how_ended(first)
+    peers = [trail for trail in job.trails if how_ended(trail).by_peer]
+    if how.by_peer or was_stopped(first):
+        if peers and not job.running:
+            yield from _left_behind(job, min(peers, key=lambda trail: trail.ended), first)
+    elif awaited := _awaited(job, first):
+        yield job.finding(
+            "hang",
+            awaited,
+            awaited.last_running.heartbeat - awaited.idle,
+            f"Rank {awaited.rank} made no progress for {words.duration(awaited.idle)}"
+            f"{words.where(awaited)}.",
+            f"Rank {first.rank} waited for it, and then {words.ending(how)}.",
+            "Mend what held it up, or raise the process group's timeout.",
+            phase=awaited.activity.phase,
+        )
+    elif how.reason != "unknown" or _died_alone(job, first, peers):
+        others = words.ranks([trail.rank for trail in peers]) if peers else ""
+        yield job.finding(
+            "crash",
+            first,
+            first.ended,
+            f"Rank {first.rank} {words.ending(how)}{_evidence(first)}.",
+            others and f"{others} failed because of it.",
+            _ADVICE.get(how.reason, "Read this rank's output first."),
+        )
+
+
+def _evidence(trail: Trail) -> str:
+    trace = trail.latest.traceback
+    if trace is None or how_ended(trail).reason not in ("exception", "exit_status"):
+        return ""
+    behind = trace.exception not in (how_ended(trail).detail, "SystemExit")
+    text = f" after {trace.exception}" if behind else ""
+    text += f" at {trace.place()}" if trace.frames else ""
+    return text + (f": {trace.message.splitlines()[0][:200].rstrip('.')}" if trace.message else "")
+
+
+def _died_alone(job: Job, first: Trail, peers: list[Trail]) -> bool:
+    """With no status, only its peers can show that it was not a stop of the whole job."""
+    unknown = [
+        t for t in job.trails if t.latest.state == "died" and how_ended(t).reason == "unknown"
+    ]
+    outlived = any(t.latest.heartbeat - first.ended > _OUTLIVED_SECONDS for t in job.running)
+    return outlived or (bool(peers) and len(unknown) == 1)
+
+
+def _awaited(job: Job, failed: Trail) -> Trail | None:
+    """The stalled rank for which `failed` was waiting, if it ran into the group's timeout."""
+    gave_up = how_ended(failed).reason == "exception" or how_ended(failed).detail == "SIGABRT"
+    if not (gave_up and failed.is_waiting and failed.idle >= STALL_SECONDS):
+        return None
+    stalled = [t for t in job.trails if not t.is_waiting and t.idle >= STALL_SECONDS]
+    return stalled[0] if len(stalled) == 1 else None
+
+
+def _left_behind(job: Job, peer: Trail, first: Trail) -> Iterator[Finding]:
+    """`peer` lost a rank, although none here has failed by itself."""
+    if was_stopped(first) and (job.is_whole or first.ended <= peer.ended):
+        return
+    if done := [trail for trail in job.trails if trail.latest.state == "finished"]:
+        early = min(done, key=lambda trail: trail.ended)
+        said = f"Rank {early.rank} ended while rank {peer.rank} still needed it, which then failed."
+        yield job.finding(
+            "crash", early, early.ended, said, "Give every rank the same number of steps."
+        )
+    else:
+        said = f"Rank {peer.rank} failed because it lost another rank."
+        advice = "The culprit is on another node, or never reported: look for the first to end."
+        advice = "None failed by itself, so check the network." if job.is_whole else advice
+        yield job.finding("crash", None, peer.ended, said, advice)

@@ -1,0 +1,122 @@
+"""A rank that makes no progress. It is the one that does not wait for another."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from trainstat import catalog
+from trainstat.diagnosis import words
+from trainstat.diagnosis.job import Job
+from trainstat.diagnosis.trail import COMMUNICATION, SET_ASIDE, STALL_SECONDS, Trail
+from trainstat.model.finding import Finding
+
+PATIENCE = 40.0
+LONG_PATIENCE = 600.0  # for a rank that shows signs of work, or whose steps we have yet to see
+_BUSY_CORES = 0.1
+_IN_A_STEP = ("data", "forward", "backward", "optimizer")
+_ADVICE = "Look at what that line waits for: a lock, a file, a loader's worker or a device."
+
+
+def find(job: Job) -> Iterator[Finding]:
+    if any(trail.latest.state == "died" for trail in job.trails):
+        return
+    stalled = [trail for trail in job.reporting if trail.idle >= STALL_SECONDS]
+    waiters = [trail for trail in stalled if trail.is_waiting]
+    if waiters and len(waiters) == len(job.running):
+        if all(trail.idle >= _usual_patience(job, trail) for trail in waiters):
+            yield _all_wait(job, waiters)
+        return
+    if any(t.activity.phase in SET_ASIDE[1:] for t in job.reporting if t not in stalled):
+        return  # the others may be waiting for it by means that we do not see, such as a file
+    suspects = [trail for trail in stalled if not trail.is_waiting]
+    overdue = [t for t in suspects if t.idle >= _patience(job, t, awaited=bool(waiters))]
+    if overdue and job.is_everyone(suspects):
+        if len(overdue) == len(suspects):
+            yield _stopped(job, None, min(overdue, key=lambda trail: trail.idle), [])
+    else:
+        yield from (_stopped(job, trail, trail, waiters) for trail in overdue)
+
+
+def _usual_patience(job: Job, trail: Trail) -> float:
+    """More for slow steps, and for a phase in which the rank has twice paused for long."""
+    pauses = trail.pauses.get(trail.activity.phase, [])
+    return max(PATIENCE, 2 * (job.step_seconds or 0), 1.5 * pauses[0] if pauses[1:] else 0)
+
+
+def _patience(job: Job, trail: Trail, *, awaited: bool) -> float:
+    activity, now = trail.activity, trail.latest.heartbeat
+    if activity.interactive and activity.phase not in _IN_A_STEP:
+        return float("inf")
+    cores = trail.table.increase((catalog.RANK_CPU, None), now - 20, now) / 20
+    computes = activity.phase == "compile" or (activity.phase in SET_ASIDE and cores > _BUSY_CORES)
+    loop = trail.counted_loop()
+    planned = trail.value(catalog.PLANNED_STEPS, loop)
+    is_done = planned is not None and (trail.value(catalog.GLOBAL_STEP, loop) or 0) >= planned
+    unmeasurable = not awaited and (job.step_seconds is None or is_done)
+    usual = _usual_patience(job, trail)
+    return max(usual, LONG_PATIENCE) if activity.working or computes or unmeasurable else usual
+
+
+def _stopped(job: Job, culprit: Trail | None, seen: Trail, waiters: list[Trail]) -> Finding:
+    alike = culprit or len({trail.activity.phase for trail in job.trails}) == 1
+    return job.finding(
+        "hang",
+        culprit,
+        seen.latest.heartbeat - seen.idle,
+        f"{words.who(culprit)} has made no progress for {words.duration(seen.idle)}"
+        f"{words.where(seen) if alike else ''}.",
+        words.waiting(waiters),
+        _ADVICE if alike and seen.activity.stack else "Look at where the training thread stands.",
+        phase=seen.activity.phase if alike else None,
+    )
+
+
+def _all_wait(job: Job, waiters: list[Trail]) -> Finding:
+    last = min(waiters, key=lambda trail: trail.idle)
+    since, long = last.latest.heartbeat - last.idle, words.duration(last.idle)
+    if gone := [trail for trail in job.trails if not trail.is_running]:
+        first = min(gone, key=lambda trail: trail.ended)
+        said = f"Rank {first.rank} has ended, and the others have waited for {long}."
+        return job.finding("hang", first, since, said, "Give every rank the same number of steps.")
+    if not job.is_whole:
+        return _absent(job, waiters, since, long)
+    if odd := _odd_one(waiters):
+        others = [trail for trail in waiters if trail is not odd]
+        said = f"Rank {odd.rank} has made no progress for {long}{words.where(odd)}."
+        advice = (
+            f"They stand elsewhere{words.where(others[0])}: check that all make the same calls."
+        )
+        phase = odd.activity.phase
+        return job.finding("hang", odd, since, said, words.waiting(others), advice, phase=phase)
+    said = f"Every rank has waited for another for {long}; rank {last.rank}{words.where(last)}."
+    advice = "Compare their stacks for calls that do not match, then check the network."
+    return job.finding("hang", None, since, said, advice, phase=COMMUNICATION)
+
+
+def _absent(job: Job, waiters: list[Trail], since: float, long: str) -> Finding:
+    """The awaited rank is not among those that report here."""
+    size = job.world_size or 0
+    if size != waiters[0].activity.node_ranks:
+        said = f"Every rank on this node has waited for {long}: the culprit is on another node."
+        advice = (
+            "Run `trainstat status` on the others; if none has a finding, a rank is busy alone."
+        )
+        return job.finding("hang", None, since, said, advice)
+    present = {trail.rank for trail in job.trails}
+    missing = [str(rank) for rank in range(size) if str(rank) not in present]
+    said = f"{words.ranks(missing)} did not join the others, who have waited for {long}."
+    advice = "Look at what comes before `init_process_group`."
+    finding = job.finding("hang", None, since, said, advice, phase="startup")
+    return replace(finding, rank=missing[0] if len(missing) == 1 else None)
+
+
+def _odd_one(waiters: list[Trail]) -> Trail | None:
+    """The only rank that is not blocked in a collective, or not where all the others are."""
+    unblocked = [trail for trail in waiters if trail.activity.phase != COMMUNICATION]
+    if len(unblocked) == 1 < len(waiters):
+        return unblocked[0]
+    stacks = Counter(trail.activity.stack for trail in waiters)
+    odd = [trail for trail in waiters if stacks[trail.activity.stack] == 1]
+    alike = len(stacks) == 2 and not any(trail.activity.pipelined for trail in waiters)
+    return odd[0] if alike and len(odd) == 1 else None

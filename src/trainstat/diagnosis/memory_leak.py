@@ -1,0 +1,83 @@
+"""Memory that grows steadily while the rank trains. Warm-up slows down, and a leak does not."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from trainstat import catalog
+from trainstat.diagnosis import words
+from trainstat.diagnosis.job import Job
+from trainstat.diagnosis.trail import STEPS, Trail
+from trainstat.model.finding import Finding
+
+# The seconds of a window, and the least growth in it: for quick leaks, and for slow ones.
+WINDOWS = ((48.0, 16 * 2**20), (1500.0, 64 * 2**20))
+HORIZON = 7 * 86400.0  # a limit that is further off than this is no concern
+_WARM_UP_SECONDS = 4.0  # after the first step
+_PARTS = 6
+_STEADY = 0.6  # the growth in the last parts, against that in the first
+_MEMORY = catalog.RANK_MEMORY, None
+
+
+def find(job: Job) -> Iterator[Finding]:
+    trails = job.reporting
+    leaks = {trail: leak for trail in trails if (leak := _leak(trail))}
+    if not leaks:
+        return
+    # Ranks that leak alike pass the test some seconds apart.
+    slowest = min(rate for _, rate in leaks.values())
+    rates = {t: leaks[t][1] if t in leaks else _rate(t, WINDOWS[0][0]) for t in trails}
+    everyone = job.is_everyone([trail for trail in trails if rates[trail] >= slowest / 2])
+    for trail in [*leaks][:1] if everyone else leaks:
+        culprit, (since, rate) = None if everyone else trail, leaks[trail]
+        outlook = ""
+        if limit := trail.fact(catalog.RANK_MEMORY_LIMIT):
+            sharing = [t for t in trails if t.fact(catalog.RANK_MEMORY_LIMIT) == limit]
+            free = limit - sum(t.fact(catalog.RANK_MEMORY) or 0 for t in sharing)
+            left = max(free, 0) / sum(rates[t] for t in sharing if everyone or t in leaks)
+            if left > HORIZON:
+                continue
+            outlook = f"At this rate the limit of {words.size(limit)} is reached in "
+            outlook += f"{words.duration(max(left, 1))}."
+        yield job.finding(
+            "memory_leak",
+            culprit,
+            since,
+            f"{words.who(culprit)}'s memory grows by {words.size(rate * 60)} a minute, and is at "
+            f"{words.size(trail.fact(catalog.RANK_MEMORY) or 0)}.",
+            outlook,
+            "Look for a list or cache that grows with each step, or losses kept with their graphs.",
+        )
+
+
+def _rate(trail: Trail, seconds: float) -> float:
+    now = trail.latest.heartbeat
+    return trail.table.increase(_MEMORY, now - seconds, now) / seconds
+
+
+def _leak(trail: Trail) -> tuple[float, float] | None:
+    """Since when the memory has grown, and by how many bytes a second."""
+    if trail.first_step is None:
+        return None
+    table, now = trail.table, trail.latest.heartbeat
+    warm = max(trail.first_step + _WARM_UP_SECONDS, table.times[0])
+    for seconds, least in WINDOWS:
+        start, part = now - seconds, seconds / _PARTS
+        if start < warm or table.increase(_MEMORY, start, now) < least:
+            continue
+        points = table.points(_MEMORY, warm)
+        edges = [start + index * part for index in range(_PARTS + 1)]
+        parts = [[size for time, size in points if a < time <= b] for a, b in pairwise(edges)]
+        if not all(parts) or not table.increase(STEPS, start, now):
+            continue
+        floors = [min(sizes) for sizes in parts]  # which passing peaks do not move
+        rises = [later - earlier for earlier, later in pairwise(floors)]
+        growth = sum(rises)
+        steady = min(rises) > growth / len(rises) / 4 and sum(rises[-2:]) >= _STEADY * sum(
+            rises[:2]
+        )
+        # Memory that fills in each epoch and is then freed has been as high before.
+        earlier = sorted(size for time, size in points if time <= start)
+        is_new = not earlier or floors[-1] > earlier[len(earlier) * 9 // 10] + growth / 2
+        if growth > least / 2 and steady and is_new:
+            return start, growth / (seconds - part)
+    return None

@@ -1,0 +1,52 @@
+"""A loss that is NaN or infinite. Other values may be: GradScaler expects such gradients."""
+
+from collections.abc import Iterator
+
+from trainstat import catalog
+from trainstat.diagnosis import words
+from trainstat.diagnosis.job import Job
+from trainstat.diagnosis.trail import Trail
+from trainstat.model.finding import Finding
+
+RECENT_SECONDS = 20.0  # for which a loss that has recovered is still reported
+_SPREAD_SECONDS = 4.0  # and two steps: by then, shared gradients have taken it to every rank
+
+
+def is_loss(key: str) -> bool:
+    """Not `loss_scale`, nor `best_loss`, which often starts at infinity."""
+    key = key.lower()
+    return "loss" in key and not any(word in key for word in ("scale", "best", "min_"))
+
+
+def find(job: Job) -> Iterator[Finding]:
+    bad = {trail: loss for trail in job.trails if (loss := _bad_loss(trail))}
+    if not bad:
+        return
+    first = min(bad, key=lambda trail: trail.nonfinite[bad[trail]][1])
+    everyone = job.is_everyone([*bad])
+    age = job.now - first.nonfinite[bad[first]][1]
+    may_spread = len(job.trails) > 1 and job.running and not everyone
+    if may_spread and age < min(_SPREAD_SECONDS + 2 * (job.step_seconds or 0), RECENT_SECONDS - 5):
+        return
+    for trail in [first] if everyone else bad:
+        culprit, (name, key) = None if everyone else trail, bad[trail]
+        count, since, _ = trail.nonfinite[name, key]
+        times = "once" if count == 1 else f"{count:,.0f} times"
+        yield job.finding(
+            "nonfinite",
+            culprit,
+            since,
+            f"{words.who(culprit)} has had a NaN or infinite {key} in {name}, {times} so far.",
+            "Check the batch, the learning rate and the precision;",
+            "if it lasts, go back to a checkpoint.",
+            name=name,
+        )
+
+
+def _bad_loss(trail: Trail) -> tuple[str, str] | None:
+    losses = [(name, key) for name, key in trail.nonfinite if is_loss(key)]
+    finite = trail.labelled(catalog.SCALAR, "name", "key") if losses else {}
+    for loss in losses:
+        if loss not in finite or trail.latest.heartbeat - trail.nonfinite[loss][2] < RECENT_SECONDS:
+            return loss
+    return None

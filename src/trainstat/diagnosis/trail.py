@@ -1,0 +1,189 @@
+"""One rank's history: its latest snapshot, and the numbers that the rules follow over time."""
+
+from collections import deque
+from collections.abc import Hashable
+from statistics import median_high
+
+from trainstat import catalog
+from trainstat.catalog import Metric
+from trainstat.diagnosis.table import Table
+from trainstat.model.snapshot import Activity, Snapshot
+from trainstat.model.values import Histogram
+
+COMMUNICATION = "communication"
+# A rank may do these alone, or for long, and be healthy.
+SET_ASIDE = ("startup", "evaluation", "checkpoint", "compile")
+STALL_SECONDS = 10.0
+
+# Columns are these, or a metric with its phase or name.
+STEPS, STEP_SECONDS = "steps", "step seconds"  # of the main loop
+
+_OF_RANK = {
+    metric.name: metric
+    for metric in (
+        catalog.PHASE_SECONDS,
+        catalog.DEVICE_PHASE,
+        catalog.RANK_MEMORY,
+        catalog.RANK_CPU,
+    )
+}
+_OF_NAME = (
+    *(catalog.POOL_HITS, catalog.POOL_MISSES),
+    *(catalog.STEP_DURATION, catalog.DATA_WAIT, catalog.TOKENS, catalog.GLOBAL_STEP),
+)
+_RANK_COLUMNS = 32  # that names cannot take
+_SIGNS_OF_A_LOOP = (catalog.STEP_DURATION.name, catalog.ELAPSED.name, catalog.BATCH_RATE.name)
+_NO_ACTIVITY = Activity()
+
+
+class Trail:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.table = Table()
+        self.latest = self.last_running = snapshot
+        self.first_seen = snapshot.heartbeat
+        self.first_step: float | None = None  # when we first saw that it had made one
+        self.last_step: float | None = None  # when we last saw their count rise
+        self.loop: str | None = None  # the name of the main one
+        # When it was last seen running: the seconds without progress, and whether in a collective.
+        self.idle, self.is_waiting = 0.0, False
+        self.pauses: dict[str | None, list[float]] = {}  # the two longest that it came out of
+        self.stalled_seconds = 0.0  # within the steps that it has completed
+        self.nonfinite: dict[tuple[str, str], tuple[float, float, float]] = {}  # count, from, to
+        self._facts: dict[str, float] = {}
+        self._step_times: deque[float] = deque(maxlen=5)
+        self._open_stall = 0.0
+        self.add(snapshot)
+
+    @property
+    def rank(self) -> str:
+        return self.latest.identity.rank
+
+    @property
+    def is_running(self) -> bool:
+        return self.latest.state == "running"
+
+    @property
+    def activity(self) -> Activity:
+        """As it was last seen running."""
+        return self.last_running.activity or _NO_ACTIVITY
+
+    @property
+    def started(self) -> float:
+        return self.fact(catalog.RANK_START) or self.first_seen
+
+    @property
+    def ended(self) -> float:
+        """When it ended or began to fail, or else its last sign of life."""
+        return (self.latest.ending and self.latest.ending.time) or self.latest.heartbeat
+
+    @property
+    def step_seconds(self) -> float | None:
+        """How long its steps usually take of late."""
+        return median_high(self._step_times) if self._step_times else None
+
+    def fact(self, metric: Metric) -> float | None:
+        """The latest value of a metric without labels."""
+        return self._facts.get(metric.name)
+
+    def value(self, metric: Metric, name: str | None) -> float | None:
+        """The latest value under a name; of a histogram, the count."""
+        value = self.latest.values.get(name or "", {}).get(metric.name)
+        return value.counts[-1] if isinstance(value, Histogram) else value
+
+    def total(self, metric: Metric, name: str | None) -> float | None:
+        """The sum of a histogram's observations."""
+        value = self.latest.values.get(name or "", {}).get(metric.name)
+        return value.sum if isinstance(value, Histogram) else None
+
+    def labelled(self, metric: Metric, *labels: str) -> dict[tuple[str, ...], float]:
+        samples = (sample for sample in self.latest.samples if sample.metric == metric.name)
+        return {tuple(s.labels.get(label, "") for label in labels): s.value for s in samples}
+
+    def by_phase(self, metric: Metric) -> dict[str, float]:
+        return {phase: value for (phase,), value in self.labelled(metric, "phase").items()}
+
+    def counted_loop(self) -> str | None:
+        """The name under which the job's own step count is kept."""
+        names = [
+            n for n, values in self.latest.values.items() if catalog.GLOBAL_STEP.name in values
+        ]
+        return min(
+            names,
+            key=lambda name: (self.value(catalog.PLANNED_STEPS, name) is None, name != self.loop),
+            default=None,
+        )
+
+    def add(self, snapshot: Snapshot) -> None:
+        progress = self.fact(catalog.LAST_PROGRESS)
+        self.latest = snapshot
+        self._facts = {s.metric: s.value for s in snapshot.samples if not s.labels}
+        self.loop = min(self.loops(), key=self._precedence, default=None)
+        if progress is not None and progress != self.fact(catalog.LAST_PROGRESS):
+            self._note_pause()
+        if self.is_running or not self.table.times:
+            self.last_running, now = snapshot, snapshot.heartbeat
+            self.idle = max(now - (self.fact(catalog.LAST_PROGRESS) or now), 0.0)
+            pending = self.fact(catalog.PENDING_COLLECTIVES)
+            self.is_waiting = self.activity.phase == COMMUNICATION or bool(pending)
+        row = self._row()
+        self._note_steps(row.get(STEPS, 0.0), row.get(STEP_SECONDS))
+        self._note_nonfinite()
+        self.table.add(snapshot.heartbeat, row, spare=_RANK_COLUMNS)
+
+    def loops(self) -> list[str]:
+        names = self.latest.values.items()
+        return [name for name, values in names if any(sign in values for sign in _SIGNS_OF_A_LOOP)]
+
+    def _precedence(self, loop: str) -> tuple[bool, bool, float, str]:
+        evaluates = any(word in loop.lower() for word in ("val", "test", "predict"))
+        seconds = self.total(catalog.STEP_DURATION, loop) or 0.0
+        return "train" not in loop.lower(), evaluates, -seconds, loop
+
+    def _row(self) -> dict[Hashable, float]:
+        row: dict[Hashable, float] = {}
+        for sample in self.latest.samples:
+            if metric := _OF_RANK.get(sample.metric):
+                row[metric, sample.labels.get("phase")] = sample.value
+        if (seconds := self.total(catalog.STEP_DURATION, self.loop)) is not None:
+            row[STEPS] = self.value(catalog.STEP_DURATION, self.loop) or 0.0
+            row[STEP_SECONDS] = seconds
+        elif (step := self.value(catalog.GLOBAL_STEP, self.counted_loop())) is not None:
+            row[STEPS] = step
+        for key in row:
+            self.table.reserve(key)
+        for name, values in self.latest.values.items():
+            for metric in _OF_NAME:
+                if (value := values.get(metric.name)) is not None:
+                    row[metric, name] = value.sum if isinstance(value, Histogram) else value
+        return row
+
+    def _note_pause(self) -> None:
+        """The rank has come out of the pause that its previous snapshot showed."""
+        phase, usual = self.activity.phase, self.step_seconds
+        if self.idle >= STALL_SECONDS:
+            self.pauses[phase] = sorted([*self.pauses.get(phase, ()), self.idle])[-2:]
+            in_step = phase not in ("startup", "data", "evaluation", "checkpoint")
+            if in_step and usual and self.idle > 3 * usual:
+                self._open_stall += self.idle
+
+    def _note_steps(self, steps: float, seconds: float | None) -> None:
+        table, now = self.table, self.latest.heartbeat
+        made = steps - ((table.times and table.get(STEPS)) or 0.0)
+        if made <= 0:
+            return
+        if seconds is not None:
+            took = seconds - ((table.times and table.get(STEP_SECONDS)) or 0.0)
+            if took >= self._open_stall:  # else the stall lay between two epochs
+                self.stalled_seconds += self._open_stall
+            self._step_times.append(max(took, 0.0) / made)
+        elif self.last_step is not None:
+            self._step_times.append((now - self.last_step) / made)
+        self.first_step, self.last_step, self._open_stall = self.first_step or now, now, 0.0
+
+    def _note_nonfinite(self) -> None:
+        now = self.latest.heartbeat
+        for (name, key), count in self.labelled(catalog.NONFINITE, "name", "key").items():
+            before, began, last = self.nonfinite.get((name, key), (0.0, now, now))
+            if count > before:
+                is_new = now - last > max(60.0, 3 * (self.step_seconds or 0.0))
+                self.nonfinite[name, key] = count, now if is_new else began, now

@@ -1,0 +1,106 @@
+"""Following the ranks of one `trainstat run`, for its summary. It needs no server."""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from trainstat.launch import summary_text
+from trainstat.model import summary
+from trainstat.model.snapshot import Snapshot
+from trainstat.model.summary import Summary
+from trainstat.node import directory, network
+from trainstat.node.history import History
+from trainstat.node.reader import Reader
+from trainstat.runtime import clock, roster, threads
+from trainstat.runtime.config import Endpoint
+from trainstat.runtime.roster import Roster
+from trainstat.store.faults import log
+from trainstat.version import __version__
+
+_LOOK_SECONDS = 1.0
+
+
+class Summarizer:
+    """Make it before the first rank starts. No fault of its own changes the command's status."""
+
+    def __init__(self, ranks: Roster, endpoint: Endpoint, file: str | None, quiet: bool) -> None:
+        self._roster, self._endpoint, self._file, self._quiet = ranks, endpoint, file, quiet
+        self._started = clock.wall()
+        self._history = History(messages=True, missing_seconds=float("inf"))
+        self._folder = Path(roster.folder(ranks.path))
+        self._private = directory.path_of(replace(endpoint, directory=str(self._folder), port=0))
+        self._readers: dict[Path, Reader] = {}
+        self._watched: Reader | None = None  # the one that has our ranks
+        self._looking = threads.Lock()
+        self._is_pytorch = self._closed = False
+        if file or not quiet:
+            with suppress(OSError):  # then only the ranks in the node directory are covered
+                self._folder.mkdir(0o700)
+            with suppress(RuntimeError):  # no thread to be had: the last look must do
+                threads.start(self._follow, "trainstat-summary")
+
+    def report(self, status: int) -> None:
+        """Call it once the command has ended."""
+        if self._quiet and not self._file:
+            return
+        try:
+            self._look()
+            made = self._summary(status)
+            if self._is_pytorch and made.runs and not self._quiet and sys.stderr:
+                with suppress(OSError, ValueError):  # nobody reads it any more
+                    print(summary_text.render(made), file=sys.stderr, flush=True)
+            if self._file:
+                Path(self._file).write_bytes(msgspec.json.format(msgspec.json.encode(made)) + b"\n")
+        except Exception as error:  # noqa: BLE001
+            log.warning("trainstat: cannot write the summary: %s", error)
+
+    def close(self) -> None:
+        self._closed = True
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _summary(self, status: int) -> Summary:
+        runs = sorted(self._history.status().runs, key=lambda run: run.started)
+        return Summary(
+            version=summary.VERSION,
+            release=__version__,
+            status=status,
+            started=self._started,
+            seconds=clock.wall() - self._started,
+            findings=tuple(finding for run in runs for finding in run.findings),
+            cleared=tuple(sorted(self._history.cleared(), key=lambda finding: finding.since)),
+            runs=tuple(runs),
+        )
+
+    def _follow(self) -> None:
+        try:
+            while not self._closed:
+                (self._watched.wait if self._watched else threads.sleep)(_LOOK_SECONDS)
+                self._look()
+        except Exception as error:  # noqa: BLE001
+            log.warning("trainstat: the summary will lack findings: %r", error)
+
+    def _look(self) -> None:
+        with self._looking:
+            if self._roster.is_empty() and not (self._file or self._readers):
+                return  # the program only prints, so there will be no summary
+            if not self._readers:
+                shared = directory.path_of(network.settle(self._endpoint))
+                self._readers = {p: Reader(p, 0, warn=False) for p in (shared, self._private)}
+            greetings = [*self._private.glob("*.new")]
+            ours: list[Snapshot] = []
+            for reader in self._readers.values():
+                found: list[Snapshot] = []
+                reader.show(found.extend)
+                if found := [s for s in found if s.launch and s.launch.id == self._roster.path]:
+                    self._watched = reader
+                    ours += found
+            self._is_pytorch |= any(s.activity and s.activity.pytorch for s in ours)
+            self._history.add(ours)
+            for greeting in greetings:  # as the node's server does, to say that it watches
+                with suppress(OSError):
+                    os.unlink(greeting)

@@ -1,0 +1,135 @@
+"""What a server remembers: the last 30 minutes of each live run, and how earlier ones ended."""
+
+from collections.abc import Iterable
+from typing import get_args
+
+from msgspec.structs import replace
+
+from trainstat import catalog
+from trainstat.diagnosis.trail import Trail
+from trainstat.model import status
+from trainstat.model.finding import Cause, Finding
+from trainstat.model.snapshot import Snapshot
+from trainstat.model.status import Run, Status
+from trainstat.node.run_history import RunHistory
+from trainstat.runtime import clock, threads
+from trainstat.version import __version__
+
+MAX_ENDED_RUNS = 20
+MAX_ENDED_RANKS = 512  # in all of them; the latest run stays whatever its size
+_MISSING_SECONDS = 5.0  # in which a live rank replaces a snapshot that someone deleted
+_SETTLING_SECONDS = 15.0  # after a run's end, in which late ranks and statuses still join it
+
+
+class History:
+    """Without `messages`, it drops those of exceptions, which may quote the job's data."""
+
+    def __init__(self, *, messages: bool, missing_seconds: float = _MISSING_SECONDS) -> None:
+        self._messages, self._missing_seconds = messages, missing_seconds
+        self._runs: dict[str, RunHistory] = {}
+        self._ended: list[tuple[Run, tuple[Finding, ...]]] = []  # with the findings that cleared
+        self._seen: dict[tuple[str, str], float] = {}  # when each rank was last among the snapshots
+        self._retired: dict[tuple[str, str], float] = {}  # the last heartbeats of `_ended`'s ranks
+        self._lock = threads.Lock()
+
+    def add(self, snapshots: Iterable[Snapshot]) -> None:
+        """Take the latest snapshot of every rank."""
+        with self._lock:
+            now = clock.wall()
+            # Ends first: a restart may find its predecessor's peers ended in the same look.
+            for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.state == "running"):
+                key = snapshot.identity.run, snapshot.identity.rank
+                self._seen[key] = now
+                if snapshot.heartbeat != self._retired.get(key):
+                    self._take(snapshot if self._messages else _without_message(snapshot), now)
+            for run in [*self._runs.values()]:
+                self._look_after(run, now)
+            self._seen = {k: t for k, t in self._seen.items() if now - t <= self._missing_seconds}
+            self._retired = {key: beat for key, beat in self._retired.items() if key in self._seen}
+
+    def status(self, errors: dict[str, int] | None = None) -> Status:
+        with self._lock:
+            now = clock.wall()
+            runs = [run.describe(now) for run in self._runs.values()]
+            runs += [run for run, _ in reversed(self._ended)]
+        latest = {run.name: run for run in reversed(runs)}
+        findings = [finding for run in runs if latest[run.name] is run for finding in run.findings]
+        findings.sort(key=lambda finding: get_args(Cause).index(finding.cause))
+        runs.sort(key=lambda run: (1, -run.end.time, "") if run.end else (0, 0.0, run.name))
+        counted = {kind: count for kind, count in (errors or {}).items() if count}
+        return Status(status.VERSION, now, __version__, tuple(findings), tuple(runs), counted)
+
+    def cleared(self) -> list[Finding]:
+        """The findings that the runs have had and have no more."""
+        with self._lock:
+            earlier = [finding for _, cleared in self._ended for finding in cleared]
+            return earlier + [f for run in self._runs.values() for f in run.cleared.values()]
+
+    def _take(self, snapshot: Snapshot, now: float) -> None:
+        name, rank = snapshot.identity.run, snapshot.identity.rank
+        if run := self._runs.get(name):
+            old = run.trails.get(rank)
+            if old and _is_successor(snapshot, old):
+                others = [trail for trail in run.trails.values() if trail is not old]
+                if old.is_running or any(trail.is_running for trail in others):
+                    del run.trails[rank]
+                else:
+                    self._retire(run, now)
+            elif not old and run.trails and run.has_ended and _began_after(snapshot, run):
+                self._retire(run, now)
+        if name not in self._runs:
+            self._runs[name] = RunHistory(name)
+        self._runs[name].add(snapshot)
+
+    def _look_after(self, run: RunHistory, now: float) -> None:
+        for rank, trail in [*run.trails.items()]:
+            missing = now - self._seen.get((run.name, rank), 0.0)
+            is_tentative = trail.latest.tentative_since is not None
+            if trail.is_running and missing > (0 if is_tentative else self._missing_seconds):
+                del run.trails[rank]  # it took another name, or its files were deleted
+        if not run.trails:
+            del self._runs[run.name]
+        elif run.has_ended and now - _end_of(run) > _SETTLING_SECONDS:
+            self._retire(run, now)
+        else:
+            run.keep_up(now)
+
+    def _retire(self, run: RunHistory, now: float) -> None:
+        """Keep what the page shows of it, and let its history go."""
+        del self._runs[run.name]
+        self._retired |= {(run.name, rank): t.latest.heartbeat for rank, t in run.trails.items()}
+        ended = self._ended
+        ended.append((run.describe(now), tuple(run.cleared.values())))
+        del ended[:-MAX_ENDED_RUNS]
+        while ended[1:] and sum(len(each.ranks) for each, _ in ended) > MAX_ENDED_RANKS:
+            del ended[0]
+
+
+def _without_message(snapshot: Snapshot) -> Snapshot:
+    trace = snapshot.traceback
+    return replace(snapshot, traceback=replace(trace, message=None)) if trace else snapshot
+
+
+def _start_of(snapshot: Snapshot) -> float | None:
+    return next((s.value for s in snapshot.samples if s.metric == catalog.RANK_START.name), None)
+
+
+def _end_of(run: RunHistory) -> float:
+    return max(max(trail.ended, trail.latest.heartbeat) for trail in run.trails.values())
+
+
+def _is_successor(new: Snapshot, old: Trail) -> bool:
+    """Whether the snapshot is of another life than the trail's."""
+    if new.heartbeat == old.latest.heartbeat:
+        return False
+    started, earlier = _start_of(new), old.fact(catalog.RANK_START)
+    if started is not None and earlier is not None and abs(started - earlier) > 0.1:
+        return True
+    launch, before = new.launch, old.latest.launch
+    return not old.is_running or (launch and launch.id) != (before and before.id)
+
+
+def _began_after(snapshot: Snapshot, run: RunHistory) -> bool:
+    return (_start_of(snapshot) or snapshot.heartbeat) > _end_of(
+        run
+    ) and snapshot.state == "running"

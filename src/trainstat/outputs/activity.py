@@ -1,0 +1,62 @@
+"""What this process's training thread is doing. It is looked at closely only while it stalls."""
+
+import builtins
+import os
+import sys
+from collections import deque
+
+from trainstat.model.snapshot import Activity
+from trainstat.model.stack import Stack
+from trainstat.runtime import clock, procfs, stacks
+from trainstat.store.store import Store
+from trainstat.tracking.timeline import OTHER, STARTUP, Timeline
+
+STALL_SECONDS = 5.0  # without progress, before the first stack is taken
+_LOOK_SECONDS = 1.9
+_LOOKS = 12  # that tell whether the thread works
+_PLACES = 4  # a loop that only polls is seen at fewer
+_BYTES = 2**20
+
+
+class Activities:
+    """Use it from one thread at a time."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._looks: deque[tuple[Stack | None, int]] = deque(maxlen=_LOOKS)
+        self._looked = self._stalled_since = 0.0
+
+    def read(self, *, ended: bool) -> Activity:
+        pytorch = "torch" in sys.modules
+        timeline: Timeline | None = self._store.parts.get(Timeline)
+        if ended or timeline is None:
+            return Activity(pytorch=pytorch)
+        interactive = hasattr(sys, "ps1") or hasattr(builtins, "__IPYTHON__")
+        phase, since = timeline.phase, timeline.since
+        at_prompt = interactive and phase in (STARTUP, OTHER)
+        if at_prompt or clock.monotonic() - since < STALL_SECONDS:
+            return Activity(phase, pytorch, interactive, timeline.pipelined)
+        self._look(timeline, since)
+        stack, moved = self._looks[-1]
+        places = {stack for stack, _ in self._looks}
+        working = len(places) >= _PLACES or moved - self._looks[0][1] >= _BYTES
+        local = os.environ.get("LOCAL_WORLD_SIZE", "")[:9]
+        node_ranks = int(local) if local.isdecimal() else None
+        return Activity(phase, pytorch, interactive, timeline.pipelined, stack, working, node_ranks)
+
+    def _look(self, timeline: Timeline, since: float) -> None:
+        if since != self._stalled_since:
+            self._stalled_since = since
+            self._looks.clear()
+        if not self._looks or clock.monotonic() - self._looked >= _LOOK_SECONDS:
+            self._looked, thread = clock.monotonic(), timeline.thread
+            self._looks.append((stacks.of_thread(thread.ident), _bytes_moved(thread.native_id)))
+
+
+def _bytes_moved(thread: int | None) -> int:
+    """What a thread has read and written, or 0 where the system does not say."""
+    try:
+        counts = procfs.numbers(f"/proc/self/task/{thread}/io")
+    except OSError:
+        return 0
+    return counts.get(b"rchar", 0) + counts.get(b"wchar", 0)

@@ -1,0 +1,1 @@
+"""From histories to the document at `/status.json`."""

@@ -1,0 +1,33 @@
+"""A run's figures from those of its ranks."""
+
+from statistics import fmean
+
+from trainstat import catalog
+from trainstat.diagnosis.trail import Trail
+from trainstat.model.status import Loop
+from trainstat.outputs.status import names, ranks
+
+
+def main_loops(trails: list[Trail]) -> dict[Trail, Loop]:
+    return {t: names.loop(t, t.loop, live=t.is_running) for t in trails if t.loop is not None}
+
+
+def total(rates: dict[Trail, float | None]) -> float | None:
+    """Samples that several ranks are handed count once."""
+    parts = [
+        rate / (trail.fact(catalog.RANKS_PER_SAMPLE) or 1)
+        for trail, rate in rates.items()
+        if rate is not None
+    ]
+    return sum(parts) if parts else None
+
+
+def loss(trails: list[Trail]) -> float | None:
+    logged = [value for logs, value in map(ranks.loss, trails) if logs]
+    finite = [value for value in logged if value is not None]
+    return sum(value / len(finite) for value in finite) if finite and finite == logged else None
+
+
+def mean(values: list[float | None]) -> float | None:
+    measured = [value for value in values if value is not None]
+    return fmean(measured) if measured else None

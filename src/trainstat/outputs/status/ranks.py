@@ -1,0 +1,105 @@
+"""One rank in the status document."""
+
+from collections.abc import Sequence
+
+from trainstat import catalog
+from trainstat.diagnosis import crash, slices, words
+from trainstat.diagnosis.job import QUIET_SECONDS
+from trainstat.diagnosis.nonfinite import is_loss
+from trainstat.diagnosis.trail import STALL_SECONDS, Trail
+from trainstat.model.finding import Finding
+from trainstat.model.status import End, Rank
+from trainstat.outputs.status import names
+from trainstat.tracking.timeline import PHASES
+
+
+def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
+    snapshot, loops = trail.latest, names.loops(trail)
+    state = _state(trail, findings, now)
+    main = loops[0] if loops and state != "silent" else None
+    pid = trail.fact(catalog.RANK_PID)
+    failed = state == "died" and snapshot.traceback
+    return Rank(
+        rank=trail.rank,
+        state=state,
+        causes=tuple(dict.fromkeys(f.cause for f in findings if f.rank == trail.rank)),
+        host=snapshot.identity.host,
+        pid=None if pid is None else int(pid),
+        release=snapshot.release,
+        started=trail.fact(catalog.RANK_START),
+        heartbeat=snapshot.heartbeat,
+        last_progress=trail.fact(catalog.LAST_PROGRESS)
+        or trail.value(catalog.LAST_STEP, trail.loop),
+        end=end(trail),
+        phase=trail.activity.phase if trail.is_running and state != "silent" else None,
+        phases=phases(trail),
+        device_phases=in_order(trail.by_phase(catalog.DEVICE_PHASE)),
+        pending_collectives=trail.fact(catalog.PENDING_COLLECTIVES),
+        step=step(trail),
+        steps_per_second=main.steps_per_second if main else None,
+        samples_per_second=main.samples_per_second if main else None,
+        step_seconds=main.step_seconds if main else None,
+        loss=loss(trail)[1],
+        cpu_cores=names.rate(trail, (catalog.RANK_CPU, None)) if trail.is_running else None,
+        memory_bytes=trail.fact(catalog.RANK_MEMORY),
+        memory_limit_bytes=trail.fact(catalog.RANK_MEMORY_LIMIT),
+        devices=tuple(sorted(name for (name,) in trail.labelled(catalog.DEVICE_INFO, "device"))),
+        stack=snapshot.traceback if failed else trail.activity.stack,
+        errors={kind: count for kind, count in snapshot.errors.items() if count},
+        loops=loops,
+        scalars=names.scalars(trail),
+        pools=tuple(names.pools(trail)),
+        gc=tuple(names.collections(trail)),
+        optimizations=tuple(names.optimizations(trail)),
+        freezings=tuple(names.freezings(trail)),
+    )
+
+
+def end(trail: Trail) -> End | None:
+    if trail.is_running:
+        return None
+    how = crash.how_ended(trail)
+    return End(how.reason, how.detail or None, trail.ended, how.by_peer, words.ending(how))
+
+
+def step(trail: Trail) -> float | None:
+    counted = trail.value(catalog.GLOBAL_STEP, trail.counted_loop())
+    return trail.value(catalog.STEP_DURATION, trail.loop) if counted is None else counted
+
+
+def loss(trail: Trail) -> tuple[bool, float | None]:
+    """Whether the rank logs a loss, and its latest: the main loop's, or the plainest."""
+    losses = [key for key in trail.labelled(catalog.NONFINITE, "name", "key") if is_loss(key[1])]
+    if not losses:
+        return False, None
+    best = min(losses, key=lambda k: ("val" in "".join(k), k[0] != trail.loop, len(k[1]), k))
+    return True, trail.labelled(catalog.SCALAR, "name", "key").get(best)
+
+
+def phases(trail: Trail) -> dict[str, float] | None:
+    start, until = names.recent(trail)
+    if trail.is_running and until - start >= 1:
+        seconds = slices.host_seconds(trail, start, until)
+    else:
+        seconds = trail.by_phase(catalog.PHASE_SECONDS)
+    total = sum(seconds.values())
+    return in_order({phase: value / total for phase, value in seconds.items() if value > 0})
+
+
+def in_order(by_phase: dict[str, float]) -> dict[str, float] | None:
+    """Our own phases as they occur in a step, and then the job's by name."""
+    order = [*PHASES, *sorted(by_phase.keys() - set(PHASES))]
+    return {phase: by_phase[phase] for phase in order if phase in by_phase} or None
+
+
+def _state(trail: Trail, findings: Sequence[Finding], now: float) -> str:
+    if not trail.is_running:
+        return "stopped" if crash.was_stopped(trail) else trail.latest.state
+    if now - trail.latest.heartbeat >= QUIET_SECONDS:
+        return "silent"
+    hangs = {finding.rank for finding in findings if finding.cause == "hang"}
+    if trail.rank in hangs:
+        return "hung"
+    if trail.is_waiting and trail.idle >= STALL_SECONDS:
+        return "waiting"
+    return "hung" if None in hangs else "running"

@@ -1,0 +1,102 @@
+"""One run in the status document."""
+
+from collections.abc import Callable, Iterable
+from statistics import fmean, median
+
+from msgspec.structs import replace
+
+from trainstat import catalog
+from trainstat.diagnosis import crash
+from trainstat.diagnosis.job import Job
+from trainstat.diagnosis.table import Table
+from trainstat.diagnosis.trail import Trail
+from trainstat.model.finding import Finding
+from trainstat.model.status import End, Rank, Run
+from trainstat.outputs.status import charts, figures, names, ranks
+
+_FORECAST_SECONDS = 600.0  # of the past, evaluations and checkpoints included
+
+
+def describe(job: Job, id: str, findings: tuple[Finding, ...], charted: Table) -> Run:
+    described = tuple(ranks.describe(trail, findings, job.now) for trail in job.trails)
+    trails = job.reporting if job.running else job.trails
+    loops = figures.main_loops(trails)
+    lead = max(job.trails, key=lambda trail: ranks.step(trail) or 0)
+    planned = lead.value(catalog.PLANNED_STEPS, lead.counted_loop())
+    is_halted = lead not in job.reporting or any(f.cause in ("hang", "silent") for f in findings)
+    state, end = _outcome(job)
+    times, lines = charts.draw(charted)
+    return Run(
+        id=id,
+        name=job.name,
+        state=state,
+        world_size=job.world_size,
+        started=min(trail.started for trail in job.trails),
+        end=end,
+        loop=lead.loop,
+        step=ranks.step(lead),
+        planned_steps=planned,
+        seconds_left=None if is_halted else _seconds_left(lead, planned),
+        steps_per_second=_over(median, (loop.steps_per_second for loop in loops.values())),
+        samples_per_second=figures.total({t: loop.samples_per_second for t, loop in loops.items()}),
+        tokens_per_second=figures.total({t: loop.tokens_per_second for t, loop in loops.items()}),
+        loss=figures.loss(job.trails),
+        phases=_phases(described),
+        goodput=_over(min, map(_goodput, job.trails)),
+        findings=findings,
+        ranks=described,
+        chart_times=times,
+        charts=lines,
+    )
+
+
+def _over(pick: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
+    measured = [value for value in values if value is not None]
+    return pick(measured) if measured else None
+
+
+def _outcome(job: Job) -> tuple[str, End | None]:
+    if job.running:
+        return "running", None
+    first = crash.first_to_end(job)
+    end = ranks.end(first or max(job.trails, key=lambda trail: trail.ended))
+    if first is None or end is None:
+        return "finished", end
+    if crash.was_stopped(first):
+        return "stopped", end
+    if job.trails[1:]:
+        end = replace(end, text=f"rank {first.rank} {end.text}")
+    return "died", end
+
+
+def _seconds_left(trail: Trail, planned: float | None) -> float | None:
+    """From the pace of the job's own step count, since it last began to rise."""
+    now = trail.latest.heartbeat
+    points = trail.table.points(
+        (catalog.GLOBAL_STEP, trail.counted_loop()), now - _FORECAST_SECONDS
+    )
+    # Not from the first value: a job that resumes jumps from there to its checkpoint's step.
+    moving = [(time, step) for time, step in points if step != points[0][1]]
+    if planned is None or not moving or moving[-1][1] > planned:
+        return None
+    (began, first), (_, last) = moving[0], moving[-1]
+    return names.ratio((planned - last) * (now - began), last - first) if last > first else None
+
+
+def _phases(described: tuple[Rank, ...]) -> dict[str, float] | None:
+    shares = [rank.phases for rank in described if rank.phases]
+    known = {phase for each in shares for phase in each}
+    return ranks.in_order(
+        {phase: fmean(each.get(phase, 0.0) for each in shares) for phase in known}
+    )
+
+
+def _goodput(trail: Trail) -> float | None:
+    """A run's is its lowest: the others' steps include their wait for that rank."""
+    in_steps = trail.total(catalog.STEP_DURATION, trail.loop)
+    started = trail.fact(catalog.RANK_START)
+    if not in_steps or started is None or trail.latest.heartbeat <= started:
+        return None
+    lost = (trail.value(catalog.DATA_WAIT, trail.loop) or 0.0) + trail.stalled_seconds
+    life = max(trail.latest.heartbeat, trail.ended) - started
+    return min(max(in_steps - lost, 0.0) / life, 1.0)
