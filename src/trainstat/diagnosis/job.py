@@ -6,6 +6,7 @@ from trainstat.diagnosis.trail import Trail
 from trainstat.model.finding import Cause, Finding
 
 QUIET_SECONDS = 10.0  # without a snapshot, after which a rank's last one tells nothing about now
+_LAST_SECONDS = 30.0  # from the first rank's end to the last one's
 
 
 class Job(Struct, frozen=True):
@@ -20,6 +21,13 @@ class Job(Struct, frozen=True):
     @property
     def reporting(self) -> list[Trail]:
         return [t for t in self.running if self.now - t.latest.heartbeat < QUIET_SECONDS]
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the ranks are going down, or have gone. Some may finish early and be well."""
+        ended = [trail for trail in self.trails if not trail.is_running]
+        recent = any(t.latest.state == "died" or self.now - t.ended < _LAST_SECONDS for t in ended)
+        return recent or not self.running
 
     @property
     def world_size(self) -> int | None:
@@ -39,7 +47,7 @@ class Job(Struct, frozen=True):
 
     def is_everyone(self, trails: list[Trail]) -> bool:
         """Whether to speak of the run, and not of these ranks."""
-        return len(trails) == len(self.trails) > 1
+        return len(trails) > 1 and set(trails) >= set(self.running or self.trails)
 
     def finding(
         self,

@@ -18,7 +18,7 @@ def diagnose(job: Job) -> list[Finding]:
     """The gravest first."""
     halted = [*crash.find(job), *hang.find(job), *silent.find(job)]
     findings = [*halted, *nonfinite.find(job)]
-    if halted:
+    if halted or job.is_ending or job.reporting != job.running:  # the rest compare live ranks
         return findings
     stragglers = [*straggler.find(job)]
     slow_loaders = {finding.rank for finding in stragglers if finding.phase == "data"}

@@ -1,6 +1,7 @@
 """Something that is wrong with a run, and whom it points to."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -26,3 +27,7 @@ class Finding(Struct, frozen=True):
     since: float  # Unix time at which the cause began
     message: str  # plain sentences: what is wrong, the evidence, and what to try next
     name: str | None = None  # the pool or loop that it is about
+
+
+def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: get_args(Cause).index(finding.cause)))

@@ -1,14 +1,13 @@
 """What a server remembers: the last 30 minutes of each live run, and how earlier ones ended."""
 
 from collections.abc import Iterable
-from typing import get_args
 
 from msgspec.structs import replace
 
 from trainstat import catalog
 from trainstat.diagnosis.trail import Trail
 from trainstat.model import status
-from trainstat.model.finding import Cause, Finding
+from trainstat.model.finding import Finding, gravest_first
 from trainstat.model.snapshot import Snapshot
 from trainstat.model.status import Run, Status
 from trainstat.node.run_history import RunHistory
@@ -54,10 +53,11 @@ class History:
             runs += [run for run, _ in reversed(self._ended)]
         latest = {run.name: run for run in reversed(runs)}
         findings = [finding for run in runs if latest[run.name] is run for finding in run.findings]
-        findings.sort(key=lambda finding: get_args(Cause).index(finding.cause))
         runs.sort(key=lambda run: (1, -run.end.time, "") if run.end else (0, 0.0, run.name))
         counted = {kind: count for kind, count in (errors or {}).items() if count}
-        return Status(status.VERSION, now, __version__, tuple(findings), tuple(runs), counted)
+        return Status(
+            status.VERSION, now, __version__, gravest_first(findings), tuple(runs), counted
+        )
 
     def cleared(self) -> list[Finding]:
         """The findings that the runs have had and have no more."""
@@ -79,7 +79,7 @@ class History:
                 self._retire(run, now)
         if name not in self._runs:
             self._runs[name] = RunHistory(name)
-        self._runs[name].add(snapshot)
+        self._runs[name].add(snapshot, now)
 
     def _look_after(self, run: RunHistory, now: float) -> None:
         for rank, trail in [*run.trails.items()]:

@@ -8,7 +8,7 @@ from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.rules import diagnose
 from trainstat.diagnosis.table import Table
 from trainstat.diagnosis.trail import Trail
-from trainstat.model.finding import Finding
+from trainstat.model.finding import Finding, gravest_first
 from trainstat.model.snapshot import Snapshot
 from trainstat.model.status import Run
 from trainstat.outputs.status import charts, runs
@@ -31,11 +31,13 @@ class RunHistory:
     def has_ended(self) -> bool:
         return not any(trail.is_running for trail in self.trails.values())
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add(self, snapshot: Snapshot, now: float) -> None:
         if (trail := self.trails.get(snapshot.identity.rank)) is None:
             self.trails[snapshot.identity.rank] = Trail(snapshot)
         elif snapshot != trail.latest:
             if snapshot.state != trail.latest.state:
+                if all(each.is_running for each in self.trails.values()):
+                    self._diagnose(now)  # the last chance to see what the run ends with
                 self._diagnosed = 0.0
             trail.add(snapshot)
 
@@ -66,11 +68,11 @@ class RunHistory:
                     found[kind], since=min(found[kind].since, earlier[kind].since)
                 )
         # While a run goes down, its causes do not clear: they only stop showing.
-        if not job.running or any(trail.latest.state == "died" for trail in job.trails):
+        if job.is_ending:
             found |= {k: f for k, f in earlier.items() if k not in found and f.cause != "crash"}
         self.cleared |= {k: f for k, f in earlier.items() if k not in found and f.cause != "crash"}
         latest = [(kind, finding) for kind, finding in self.cleared.items() if kind not in found]
-        self.findings, self.cleared = tuple(found.values()), dict(latest[-MAX_CLEARED:])
+        self.findings, self.cleared = gravest_first(found.values()), dict(latest[-MAX_CLEARED:])
 
 
 def _kind(finding: Finding) -> tuple[object, ...]:
