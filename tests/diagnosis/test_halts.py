@@ -1,0 +1,162 @@
+"""Hangs, silence and crashes."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.diagnosis.made_up import MadeUp, stack
+from trainstat.runtime import clock as time
+
+
+def wait_for_last(run, phase="backward", **activity):
+    for rank in run.ranks:
+        rank.stands("communication", line=10)
+    run.ranks[-1].stands(phase, **activity)
+
+
+def test_a_hang_names_the_rank_that_does_not_wait_and_clears(run):
+    wait_for_last(run)
+    onset = time.wall()
+    assert run.stall(38) == set()
+    assert run.stall(4) == {("hang", "2", "backward")}
+    assert run.message.startswith(
+        "Rank 2 has made no progress for 42 s, in backward, at model.py:88. "
+        "Ranks 0 and 1 wait for it."
+    )
+    assert run.findings[0].since == onset
+    assert run.train(2) == set()
+
+
+def test_on_a_gpu_the_waiting_ranks_stand_in_any_phase(run):
+    for rank in run.ranks[1:]:
+        rank.pending = 2
+    run.ranks[0].stands("data")
+    assert run.stall(44) == {("hang", "0", "data")}
+
+
+def test_a_hang_before_the_first_step(clock):
+    wait_for_last(run := MadeUp(clock), "startup")
+    assert run.stall(44) == {("hang", "2", "startup")}
+
+
+def test_a_rank_that_never_joins(clock):
+    run = MadeUp(clock, 2, size=3)
+    for rank in run.ranks:
+        rank.stands("communication", node_ranks=3)
+    assert run.stall(44) == {("hang", "2", "startup")}
+
+
+def test_when_all_of_a_node_wait_the_culprit_is_elsewhere(clock):
+    run = MadeUp(clock, 2, size=4)
+    for rank in run.ranks:
+        rank.stands("communication", node_ranks=2)
+    assert run.stall(44) == {("hang", None, None)}
+    assert "on another node" in run.message
+
+
+@pytest.mark.parametrize(("line", "culprit"), [(10, None), (11, "2")])
+def test_a_deadlock_names_a_rank_only_if_it_alone_stands_elsewhere(run, line, culprit):
+    wait_for_last(run, "communication", line=line)
+    assert run.stall(44) == {("hang", culprit, "communication")}
+
+
+@pytest.mark.parametrize(("count", "culprit"), [(1, "0"), (3, None)])
+def test_a_hang_with_nobody_waiting(clock, count, culprit):
+    (run := MadeUp(clock, count)).train(4)
+    assert run.stall(44) == {("hang", culprit, "other")}
+
+
+def test_a_rank_that_evaluates_alone_is_no_hang_and_no_straggler(run):
+    wait_for_last(run, "evaluation")
+    run.stall(120, lambda: setattr(run.ranks[-1], "progress", time.wall()))
+    run.train(40)
+    assert run.ever == set()
+
+
+def test_a_rank_that_shows_signs_of_work_gets_ten_minutes(clock):
+    wait_for_last(run := MadeUp(clock, 2), "checkpoint", working=True)
+    assert run.stall(590) == set()
+    assert run.stall(20) == {("hang", "1", "checkpoint")}
+
+
+def test_a_rank_that_computes_at_startup_is_no_hang(clock):
+    wait_for_last(run := MadeUp(clock), "startup")
+    busy = run.ranks[-1]
+    assert run.stall(100, lambda: setattr(busy, "cpu", busy.cpu + 2)) == set()
+
+
+def test_slow_but_regular_steps_are_no_hang(clock):
+    (rank,) = (run := MadeUp(clock, 1)).ranks
+    rank.stands("forward")
+    for _ in range(3):
+        run.stall(90)
+        rank.steps, rank.step_seconds = rank.steps + 1, rank.step_seconds + 90
+        rank.progress = time.wall()
+    assert run.ever == set()
+    assert run.stall(190) == {("hang", "0", "forward")}
+
+
+def test_a_pause_that_recurs_is_learnt(run):
+    def pause():
+        wait_for_last(run, "checkpoint")
+        found = run.stall(50)
+        run.train(10)
+        return len(found)
+
+    assert [pause(), pause(), pause()] == [1, 1, 0]
+
+
+def test_an_idle_notebook_is_no_hang(clock):
+    (run := MadeUp(clock, 1)).train(4)
+    run.ranks[0].activity["interactive"] = True
+    assert run.stall(700) == set()
+
+
+def test_a_silent_rank_explains_the_others_wait(run):
+    wait_for_last(run)
+    run.ranks[2].is_silent = True
+    run.stall(44)
+    assert run.ever == {("silent", "2", None)}
+    assert "Ranks 0 and 1 wait for it." in run.message
+    run.ranks[2].is_silent = False
+    assert run.train(2) == set()
+
+
+def test_a_crash_names_the_first_to_fail_and_stays(run):
+    run.ranks[0].ends("exception", "RuntimeError", by_peer=True)
+    assert run.stall(2) == set()  # the culprit is still cleaning up
+    run.ranks[1].ends("exception", "ValueError", after=-3)
+    run.ranks[1].traceback = replace(stack(7), exception="ValueError", message="bad\nbatch")
+    run.ranks[2].ends("stopped", "SIGTERM")
+    run.stall(200)
+    assert run.ever == {("crash", "1", None)}
+    assert run.message.startswith("Rank 1 raised ValueError at model.py:7: bad. Rank 0 failed")
+
+
+@pytest.mark.parametrize("how", [("stopped", "SIGTERM"), ("exit_status", "143"), ("unknown", "")])
+def test_a_job_that_was_stopped_has_not_crashed(run, how):
+    run.ranks[0].ends(*how)
+    run.ranks[1].ends(*how, after=0.01)
+    run.ranks[2].ends("exception", "RuntimeError", after=0.02, by_peer=True)
+    assert run.stall(4) == set()
+
+
+def test_a_crash_on_another_node(clock):
+    run = MadeUp(clock, 2, size=4)
+    run.ranks[0].ends("exception", "RuntimeError", by_peer=True)
+    run.ranks[1].ends("stopped", "SIGTERM", after=0.1)
+    assert run.stall(2) == {("crash", None, None)}
+
+
+def test_a_timeout_is_blamed_on_the_rank_that_was_waited_for(run):
+    wait_for_last(run)
+    run.stall(20)
+    run.ranks[0].ends("exception", "RuntimeError")
+    assert run.stall(2) == {("hang", "2", "backward")}
+
+
+def test_a_run_that_is_stopped_keeps_its_hang(run):
+    wait_for_last(run)
+    run.stall(44)
+    for rank in run.ranks:
+        rank.ends("stopped", "SIGINT")
+        assert run.stall(20) == {("hang", "2", "backward")}

@@ -1,0 +1,60 @@
+import json
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.full
+
+# It counts as a PyTorch job, without the seconds that the import takes.
+JOB = """
+import sys, time, trainstat
+trainstat.start(run="a\\x1b[2Jb")
+for batch in trainstat.track(range(5), name="train", samples=8):
+    time.sleep(0.01)
+    trainstat.progress(batch + 1, total=5, name="train")
+sys.modules["torch"] = type(sys)("torch")
+"""
+
+
+def run(jobs, code, *options, **environment):
+    file = jobs.folder / "summary.json"
+    command = ["run", "--no-instrument", f"--summary={file}", *options, "--", sys.executable]
+    job = jobs.command("-m", "trainstat", *command, "-c", code, **environment)
+    status = job.end()
+    summary = json.loads(file.read_text())
+    assert summary["status"] == status
+    return summary, job.log.read_text()
+
+
+@pytest.mark.parametrize(
+    "setting", [{}, {"TRAINSTAT_SERVE": "off"}, {"TRAINSTAT_PORT": 0}], ids=str
+)
+def test_the_summary_covers_this_commands_ranks_however_they_are_served(jobs, setting):
+    jobs.rank(run="neighbour")
+    summary, printed = run(jobs, JOB + "raise ValueError('bad')", **setting)
+    (only,) = summary["runs"]
+    assert (only["state"], only["step"], only["ranks"][0]["loops"][0]["samples"]) == ("died", 5, 40)
+    assert 0 < only["goodput"] < 1
+    assert [(finding["cause"], finding["rank"]) for finding in summary["findings"]] == [
+        ("crash", "0")
+    ]
+    assert "trainstat: a\\x1b[2Jb (1 rank, " in printed
+    for part in ("failed: raised ValueError", "step 5 of 5", "samples/s", "Goodput", "Finding"):
+        assert part in printed
+
+
+def test_quiet_prints_none(jobs):
+    summary, printed = run(jobs, JOB, "--quiet")
+    assert (summary["runs"][0]["end"]["reason"], "Goodput" in printed) == ("completed", False)
+
+
+def test_a_program_that_only_prints_gets_the_file_alone(jobs):
+    record = "pool_hits: 3, pool_misses: 1, buffers_returned: 0, total_pooled_memory: 0"
+    summary, printed = run(jobs, f"print('MemoryPoolStats {{ {record} }}')")
+    assert (summary["runs"][0]["ranks"][0]["pools"][0]["hit_share"], printed) == (0.75, "")
+
+
+def test_a_file_that_cannot_be_written_is_refused_before_the_job(jobs):
+    job = jobs.command("-m", "trainstat", "run", f"--summary={jobs.folder}/no/file", "--", "true")
+    assert job.end() == 2
+    assert "missing or read-only" in job.log.read_text()
