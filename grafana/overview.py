@@ -1,5 +1,42 @@
+from odd import odd_ranks
 from panels import ALERTS, Column, board, graph, listing, number
-from queries import DATA_WAIT, DIED, LAST_STEP, LIVE, MISS_RATIO, SAMPLES, SILENT, STEPS
+from queries import (
+    DATA_WAIT,
+    DIED,
+    GOODPUT,
+    LAST_STEP,
+    LIVE,
+    MISS_RATIO,
+    PHASES,
+    PROGRESS,
+    RUN_SAMPLES,
+    SILENT,
+    SINCE_PROGRESS,
+    TIME_LEFT,
+    live,
+    running,
+)
+
+_WAITS = 'phase=~"startup|data|communication|checkpoint|evaluation|compile"'
+_USUAL_STEP = "$training_step_duration_seconds_sum / ($training_step_duration_seconds_count > 0)"
+_STALLED = (
+    f"({SINCE_PROGRESS} > 60 + 5 * max by (run, rank) ({_USUAL_STEP}))"
+    " and on (run, rank) $training_active == 1"
+)
+# The share of each rank's time that is lost. A rank that states no phases has only its data wait.
+LOSING = running(
+    f"(({_STALLED}) > bool 0"
+    f" or sum by (run, rank) (rate($rank_phase_seconds_total{{{_WAITS}}}[]))"
+    f" or sum by (run, rank) ({DATA_WAIT}))"
+)
+# A process that never steps stays in start-up, and has lost nothing.
+TRAINS = "last_over_time($training_step_duration_seconds_count[$__range] @ end())"
+TRAINING_STEPS = live('$training_batches_per_second{name!="eval"}')
+FAILED = 'last_over_time($rank_exit_info{reason!~"completed|stopped"}[$__range])'
+TIME_LOST = (
+    f"sum_over_time((sum by (run) ({LOSING}))[$__range:$__interval]) * $__interval_ms / 1000"
+    f" and on (run) {TRAINS}"
+)
 
 
 def top(title, description, names, column, link):
@@ -7,13 +44,13 @@ def top(title, description, names, column, link):
     labels = {"run": "Run", "rank": "Rank", "name": names}
     columns = [column._replace(expr=expr)]
     return listing(
-        title, description, labels, columns, sort=column.title, link=link, width=8, height=12
+        title, description, labels, columns, sort=column.title, link=link, width=8, height=10
     )
 
 
 BOARD = board(
     "overview",
-    "Every training run: what is firing, how fast each run goes, and which ranks are worst.",
+    "Every training run: which loses most time, what is firing, and which ranks are worst.",
     "trainstat_training_elapsed_seconds|trainstat_pool_hits_total|trainstat_gc_cycles_total",
     number("Runs", "Runs with at least one live rank.", "none", f"sum(max by (run) ({LIVE}))"),
     number(
@@ -38,6 +75,7 @@ BOARD = board(
         "Firing trainstat alerts. Also none if the rules are not loaded.",
         "none",
         f"count({ALERTS})",
+        empty="none",
         red=1,
     ),
     number(
@@ -48,21 +86,30 @@ BOARD = board(
         red=1,
     ),
     listing(
-        "Runs",
-        "One row for each run. Data wait and pool misses are those of its worst rank.",
-        {"run": "Run"},
+        "Runs by time lost",
+        "Time lost is summed over the ranks and the time range: start-up, waiting for data or for"
+        " other ranks, checkpoints, evaluation, compilation and stalls. Failures are the ranks that"
+        " failed in the range. The other columns show the present, and mostly the worst rank.",
+        {"run": "Run", "phase": "Mostly in"},
         [
-            Column("Live", f"sum by (run) ({LIVE})", "none"),
-            Column("Lost", f"sum by (run) ({DIED}) + sum by (run) ({SILENT})", "none", red=1),
-            Column("Samples/s", f"sum by (run) ({SAMPLES})"),
+            Column("Time lost", TIME_LOST, "s"),
+            Column("", f"topk by (run) (1, sum by (run, phase) ({PHASES}) > 0)"),
+            Column("Goodput", GOODPUT, "percentunit", bar=True),
+            Column("Live ranks", f"sum by (run) ({LIVE})", "none"),
+            Column("Lost ranks", f"sum by (run) ({DIED}) + sum by (run) ({SILENT})", "none", red=1),
+            Column("Failures", f"count by (run) (count by (run, rank) ({FAILED}))", "none", red=1),
+            Column("Samples/s", RUN_SAMPLES),
             Column("Last step", f"time() - max by (run) ({LAST_STEP})", "s", red=300),
             Column("Data wait", f"max by (run) ({DATA_WAIT})", "percentunit", red=0.2),
             Column("Pool misses", f"max by (run) ({MISS_RATIO})", "percentunit", red=0.3),
+            Column("Progress", PROGRESS, "percentunit"),
+            Column("Time left", TIME_LEFT, "s"),
         ],
-        sort="Live",
+        sort="Time lost",
         link="run",
-        width=14,
+        height=7,
     ),
+    odd_ranks({"run": "Run"}, link="run", width=13),
     listing(
         "Alerts",
         "Firing alerts, and how many ranks or pools each concerns. Open the run to see which.",
@@ -70,22 +117,27 @@ BOARD = board(
         [Column("Count", f"count by (severity, alertname, run) ({ALERTS})", "none")],
         sort="Severity",
         link="run",
-        width=10,
+        empty="None",
+        width=11,
     ),
-    "Throughput",
+    "Over time",
+    graph(
+        "Share of time lost",
+        "On the average running rank of each run. It shows when a run's trouble began.",
+        "percentunit",
+        {"{{run}}": f"avg by (run) ({LOSING}) and on (run) {TRAINS}"},
+    ),
     graph(
         "Samples per second",
-        "Summed over each run's live ranks and the chosen loops.",
+        "Over each run's live ranks and training loops. A shared sample counts once.",
         "short",
-        {"{{run}}": f"sum by (run) ({SAMPLES})"},
-        width=12,
+        {"{{run}}": RUN_SAMPLES},
     ),
     graph(
         "Steps per second",
-        "On the average live rank of each run, summed over the chosen loops.",
+        "On the average live rank of each run, summed over its training loops.",
         "short",
-        {"{{run}}": f"avg by (run) (sum by (run, rank) ({STEPS}))"},
-        width=12,
+        {"{{run}}": f"avg by (run) (sum by (run, rank) ({TRAINING_STEPS}))"},
     ),
     "Worst ranks",
     top(

@@ -1,6 +1,6 @@
 """The few kinds of panel that the dashboards are made of, and the frame around them."""
 
-import re
+import itertools
 from typing import NamedTuple
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
@@ -11,13 +11,34 @@ from grafana_foundation_sdk.models.dashboard import (
     Threshold,
     VariableOption,
 )
+from shorthand import expand
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 BOARDS = {"overview": "Overview", "run": "Run", "internals": "Internals"}
 ALERTS = 'ALERTS{alertname=~"Trainstat.+", alertstate="firing", run=~"$run"}'
-_WIDTHS = {"rank": 85, "state": 95, "severity": 110, "alertname": 270}
+_WIDTHS = {"rank": 80, "state": 90, "severity": 100, "alertname": 250, "phase": 130}
 _STATES = {"running": "green", "finished": "blue", "died": "red", "silent": "orange"}
-_COLOURS = _STATES | {"critical": "red", "warning": "orange"}
+# Greens for work, warm colours for waiting.
+_PHASES = {
+    "forward": "light-green",
+    "backward": "green",
+    "optimizer": "dark-green",
+    "data": "red",
+    "communication": "orange",
+    "checkpoint": "purple",
+    "evaluation": "blue",
+    "compile": "yellow",
+    "startup": "super-light-blue",
+    "other": "#8e8e8e",
+}
+_FAILURES = ("exception", "exit_status", "signal", "out_of_memory", "unknown")
+# For the values of these labels, in legends and in cells.
+_COLOURS = {
+    "state": _STATES,
+    "phase": _PHASES,
+    "severity": {"critical": "red", "warning": "orange"},
+    "reason": {"completed": "blue", "stopped": "orange"} | dict.fromkeys(_FAILURES, "red"),
+}
 
 
 class Column(NamedTuple):
@@ -26,19 +47,14 @@ class Column(NamedTuple):
     unit: str = "short"
     red: float | None = None  # values from here up are red
     bar: bool = False
+    words: tuple[str, ...] = ()  # shown in place of 0, 1, ...
 
 
-def _expand(expr):
-    """Spell out `$pool_hits_total` (the metric, under the variables' filters) and `[]`."""
+class Folded:
+    """A row that starts closed, for what many jobs do not report."""
 
-    def selector(match):
-        labels = ['run=~"$run"', 'rank=~"$rank"']
-        if not match[1].startswith(("rank_", "exporter_")):
-            labels.append('name=~"$name"')
-        return f"trainstat_{match[1]}{{{', '.join(filter(None, [*labels, match[2]]))}}}"
-
-    expr = re.sub(r"\$([a-z]+_\w+)(?:\{(.*?)\})?", selector, expr)
-    return expr.replace("[]", "[$__rate_interval]")
+    def __init__(self, title, *panels):
+        self.title, self.panels = title, panels
 
 
 def _panel(builder, title, description, queries, width, height):
@@ -49,7 +65,7 @@ def _panel(builder, title, description, queries, width, height):
 
 
 def _query(expr, legend=""):
-    return prometheus.Dataquery().expr(_expand(expr)).legend_format(legend)
+    return prometheus.Dataquery().expr(expand(expr)).legend_format(legend)
 
 
 def _thresholds(red, base="text"):
@@ -61,23 +77,29 @@ def _properties(values):
     return [DynamicConfigValue(key, value) for key, value in values.items()]
 
 
-def graph(title, description, unit, lines, *, width=8, signed=False, points=False):
-    """A time series panel. `lines` maps each legend to its query."""
-    queries = [_query(expr, legend).range() for legend, expr in lines.items()]
+def graph(title, description, unit, lines, *, width=8, signed=False, points=False, stacked=False):
+    """A time series panel. `lines` maps each legend to its query, or to a list of queries."""
+    queries = [
+        _query(expr, legend).range()
+        for legend, exprs in lines.items()
+        for expr in (exprs if isinstance(exprs, list) else [exprs])
+    ]
     legend = common.VizLegendOptions().show_legend(True).display_mode("list").placement("bottom")
     panel = _panel(timeseries.Panel(), title, description, queries, width, 8)
     panel.unit(unit).legend(legend).tooltip(common.VizTooltipOptions().mode("multi").sort("desc"))
     panel.line_width(2).fill_opacity(0).show_points("never").no_value("Not reported")
     if points:
         panel.draw_style("points").show_points("always").point_size(6)
+    if stacked:
+        panel.stacking(common.StackingConfig().mode("normal")).fill_opacity(80).line_width(0)
     if unit == "none":  # counts, which are often all 0
         panel.decimals(0).axis_soft_max(4)
     if unit == "percentunit":  # or a graph that is all 0 runs to 10000%
         panel.axis_soft_max(0.001)
-    if "{{state}}" in lines:
-        for state, colour in _STATES.items():
+    for label in filter(lambda label: f"{{{{{label}}}}}" in lines, _COLOURS):
+        for value, colour in _COLOURS[label].items():
             fixed = {"mode": "fixed", "fixedColor": colour}
-            panel.override_by_name(state, _properties({"color": fixed}))
+            panel.override_by_name(value, _properties({"color": fixed}))
     return panel.axis_soft_min(0) if signed else panel.min(0)
 
 
@@ -89,25 +111,24 @@ def spread(expr):
     }
 
 
-def worst(expr):
+def worst(expr, legend="rank {{rank}} {{name}}"):
     """Lines for `graph`: the five series with the highest `expr`, when `[]` is the range."""
     # A bare `topk` would choose anew at each step, and draw fragments of every rank.
     overall = expr.replace("[]", "[$__range] @ end()")
-    return {"rank {{rank}} {{name}}": f"({expr}) and topk(5, {overall})"}
+    return {legend: f"({expr}) and topk(5, {overall})"}
 
 
-def number(title, description, unit, expr, *, red=None, empty="none", width=4):
-    """A stat panel: one number, or one for each `name` if the query keeps that label."""
-    named = "by (name)" in expr
-    query = _query(expr, "{{name}}" if named else title).instant()
+def number(title, description, unit, expr, *, by=None, red=None, empty="-", width=4):
+    """A stat panel: one number, or one for each value of the label `by`."""
+    query = _query(expr, f"{{{{{by}}}}}" if by else title).instant()
     panel = _panel(stat.Panel(), title, description, [query], width, 4)
     panel.unit(unit).thresholds(_thresholds(red)).no_value(empty).graph_mode("none")
     panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
-    return panel.text_mode("value_and_name" if named else "value")
+    return panel.wide_layout(False).text_mode("value_and_name" if by else "value")
 
 
-def listing(title, description, labels, columns, *, sort, link=None, width=24, height=8):
-    """A table with a row for each set of `labels`, sorted by a label or by a falling value.
+def listing(title, description, labels, columns, *, sort, link=None, empty="-", width=24, height=8):
+    """A table with a row for each set of `labels`, sorted by a label, a date or a falling value.
 
     `labels` maps label names to headings. Run and rank cells lead to the dashboard named `link`.
     """
@@ -123,10 +144,9 @@ def listing(title, description, labels, columns, *, sort, link=None, width=24, h
     }
     panel.with_transformation(DataTransformerConfig(id_val="merge", options={}))
     panel.with_transformation(DataTransformerConfig(id_val="organize", options=layout))
-    panel.sort_by(
-        [common.TableSortByFieldState().display_name(sort).desc(sort not in labels.values())]
-    )
-    panel.min_width(60).no_value("None" if "alertname" in labels else "-")
+    rising = [*labels.values(), *(c.title for c in columns if c.unit.startswith("dateTime"))]
+    panel.sort_by([common.TableSortByFieldState().display_name(sort).desc(sort not in rising)])
+    panel.min_width(60).no_value(empty)
     panel.thresholds(_thresholds(None))
 
     for column in filter(lambda column: column.title, columns):
@@ -135,6 +155,9 @@ def listing(title, description, labels, columns, *, sort, link=None, width=24, h
         if column.bar:
             cell = {"type": "gauge", "mode": "basic", "valueDisplayMode": "text"}
             style |= {"custom.cellOptions": cell, "min": 0, "max": 1, "decimals": 1}
+        if column.words:
+            texts = {str(value): {"text": word} for value, word in enumerate(column.words)}
+            style["mappings"] = [{"type": "value", "options": texts}]
         panel.override_by_name(column.title, _properties(style))
     for label, heading in labels.items():
         panel.override_by_name(heading, _properties(_label_style(label, labels, link)))
@@ -145,8 +168,8 @@ def _label_style(label, labels, link):
     style = {"custom.filterable": True}
     if label in _WIDTHS:
         style["custom.width"] = _WIDTHS[label]
-    if label in ("state", "severity"):
-        colours = {text: {"color": colour} for text, colour in _COLOURS.items()}
+    if label in _COLOURS:
+        colours = {text: {"color": colour} for text, colour in _COLOURS[label].items()}
         mappings = [{"type": "value", "options": colours}]
         style |= {"mappings": mappings, "custom.cellOptions": {"type": "color-text"}}
     if link and label in ("run", "rank"):
@@ -174,7 +197,7 @@ def _variable(name, source, *, many=True):
 
 
 def board(key, description, names_from, *contents):
-    """A dashboard. `contents` are panels, and strings, which start a row.
+    """A dashboard. `contents` are panels, strings, which start a row, and `Folded` rows.
 
     The `name` variable offers the names of the metrics that match the regex `names_from`.
     """
@@ -193,14 +216,21 @@ def board(key, description, names_from, *contents):
         # `name` stays behind: it means a loop on one dashboard and a pool on another.
         same_run = "" if "overview" in (key, other) else "&${run:queryparam}&${rank:queryparam}"
         link = dashboard.DashboardLink(BOARDS[other]).type("link").icon("dashboard")
-        result.link(link.url(_url(other) + same_run).keep_time(True))
+        # The SDK's own placement hides a link in the controls menu.
+        result.link(link.url(_url(other) + same_run).keep_time(True).placement(None))
     if not many_runs:
         alerts = dashboard.AnnotationQuery().name("Alerts").datasource(SOURCE).enable(True)
-        alerts.expr(_expand(f"count by (alertname) ({ALERTS})")).title_format("{{alertname}}")
-        result.annotation(alerts.icon_color("red").step("30s"))
-    for index, item in enumerate(contents, 1):
+        alerts.expr(expand(f"count by (alertname) ({ALERTS})")).title_format("{{alertname}}")
+        result.annotation(alerts.icon_color("red").step("30s").placement(None))
+    ids = itertools.count(1)
+    for item in contents:
         if isinstance(item, str):
-            result.with_row(dashboard.Row(item).id(index))
+            result.with_row(dashboard.Row(item).id(next(ids)))
+        elif isinstance(item, Folded):
+            row = dashboard.Row(item.title).id(next(ids))
+            for panel in item.panels:
+                row.with_panel(panel.id(next(ids)))
+            result.with_row(row)
         else:
-            result.with_panel(item.id(index))
+            result.with_panel(item.id(next(ids)))
     return result.build()

@@ -1,26 +1,80 @@
-"""Expressions that several dashboards share.
+"""Expressions that several dashboards share, in the notation of `shorthand.py`.
 
-`$pool_hits_total` stands for `trainstat_pool_hits_total` under the dashboard's run, rank and name
-filters, and `[]` for `[$__rate_interval]`. No expression needs a recording rule.
+None needs a recording rule.
 """
 
 HEARTBEAT_AGE = "time() - $rank_heartbeat_timestamp_seconds"
-RUNNING = '$rank_state{state="running"}'
-DIED = '$rank_state{state="died"}'
+# A rank's copies can disagree: once killed it pushes no more, and once requeued it lingers on its
+# old node. The copy with the latest heartbeat counts; within five seconds, an ending wins.
+_LATEST_COPY = (
+    "topk by (run, rank) (1, $$rank_heartbeat_timestamp_seconds"
+    ' - ignoring (state) 5 * $$rank_state{state="running"})'
+)
+
+
+def state(pattern):
+    """1 or 0 for each rank and each state that matches."""
+    series = f'$$rank_state{{state=~"{pattern}"}}'
+    return f"max by (run, rank, state) ({series} and ignoring (state) {_LATEST_COPY})"
+
+
+def newest(info):
+    """1 under each rank's present labels of an info metric. Pushed ones stay after a change."""
+    return f"(topk by (run, rank) (1, timestamp($${info})) > bool 0)"
+
+
+HOSTS = f"max by (run, rank, host) ({newest('rank_info')})"
 # 1 or 0 for each rank.
+RUNNING = state("running")
+DIED = state("died")
 LIVE = f"{RUNNING} * ignoring (state) ({HEARTBEAT_AGE} < bool 60)"
 SILENT = f"{RUNNING} * ignoring (state) ({HEARTBEAT_AGE} >= bool 60)"
 
 
 def live(expr):
     """`expr` for live ranks alone: an ended rank's last values stay visible for minutes."""
-    return f"({expr} and ignoring (name) {LIVE} == 1)"
+    return f"({expr} and on (run, rank) {LIVE} == 1)"
 
 
-SAMPLES = live("$training_samples_per_second")
+def running(expr):
+    """`expr` for ranks that have not ended, silent ones included."""
+    return f"({expr} and on (run, rank) {RUNNING} == 1)"
+
+
+def once(expr):
+    """A rank's part of the samples or tokens `expr`, which other ranks may count as well."""
+    return f"({expr} / on (run, rank) group_left () $training_ranks_per_sample or {expr})"
+
+
+SAMPLES = live(once("$training_samples_per_second"))
+_TRAINING_SAMPLES = live(once('$training_samples_per_second{name!="eval"}'))
+# Evaluation is left out, unless a run does nothing else.
+RUN_SAMPLES = f"(sum by (run) ({_TRAINING_SAMPLES}) or sum by (run) ({SAMPLES}))"
 STEPS = live("$training_batches_per_second")
 STEP_TIME = live("$training_mean_batch_seconds")
 LAST_STEP = live("$training_last_step_timestamp_seconds")
 DATA_WAIT = "rate($training_data_wait_seconds_total[])"
 REQUESTS = "rate($pool_hits_total[]) + rate($pool_misses_total[])"
 MISS_RATIO = f"rate($pool_misses_total[]) / ({REQUESTS} > 0)"
+
+
+def shares(matchers=""):
+    """The share of each rank's time in each phase, for ranks whose reports still change."""
+    rates = f"rate($rank_phase_seconds_total{{{matchers}}}[])"
+    return f"({rates} / ignoring (phase) group_left () (sum without (phase) ({rates}) > 0))"
+
+
+PHASES = running(shares())
+SINCE_PROGRESS = "time() - $rank_last_progress_timestamp_seconds"
+
+# A step counts when it ends, so a stall reads 0. The clamp cuts off the jump after it.
+_IN_STEPS = (
+    'rate($training_step_duration_seconds_sum{name!="eval"}[])'
+    ' - rate($training_data_wait_seconds_total{name!="eval"}[])'
+)
+GOODPUT = f"min by (run) ({running(f'clamp(sum by (run, rank) ({_IN_STEPS}), 0, 1)')})"
+
+_STEP, _PLANNED = '$training_global_step{name=~".*"}', '$training_planned_steps{name=~".*"}'
+PROGRESS = f"min by (run) ({_STEP} / ({_PLANNED} > 0))"
+_PACE = f"(deriv({_STEP}[5m]) > 0 unless resets({_STEP}[5m]) > 0)"
+TIME_LEFT = f"max by (run) ({live(f'(({_PLANNED} - {_STEP}) >= 0) / {_PACE}')})"

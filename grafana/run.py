@@ -1,14 +1,27 @@
-from panels import ALERTS, Column, board, graph, listing, number, spread, worst
+from odd import odd_ranks
+from panels import ALERTS, Column, Folded, board, graph, listing, number, spread, worst
 from queries import (
     DATA_WAIT,
     DIED,
+    GOODPUT,
     HEARTBEAT_AGE,
+    HOSTS,
     LAST_STEP,
     LIVE,
+    PHASES,
+    PROGRESS,
+    RUN_SAMPLES,
     SAMPLES,
     SILENT,
+    SINCE_PROGRESS,
     STEP_TIME,
     STEPS,
+    TIME_LEFT,
+    live,
+    newest,
+    once,
+    running,
+    state,
 )
 
 EPOCHS = "$training_epoch_duration_seconds"
@@ -16,8 +29,49 @@ FORWARD = (
     "rate($training_forward_duration_seconds_sum[])"
     " / (rate($training_forward_duration_seconds_count[]) > 0)"
 )
-SEQUENCE = "trainstat_training_collective_sequence"
 STEP_BUCKETS = "sum by (name, le) (rate($training_step_duration_seconds_bucket[]))"
+# The name of this one is not a loop's.
+SEQUENCE = '$training_collective_sequence{name=~".*"}'
+LEADER = 'scalar(max($training_collective_sequence{name=~".*", rank=~".*"}))'
+WORK = "forward|backward|optimizer"
+MEMORY = running("$rank_memory_bytes")
+
+
+def average_share(phases):
+    chosen = f"{PHASES} and $rank_phase_seconds_total{{{phases}}}"
+    return f"sum by (phase) ({chosen}) / scalar(sum({PHASES}))"
+
+
+def at_endings(metric):
+    """`metric` for each way in which a rank has ended in the time range, though it be gone now."""
+    ending = f"{newest('rank_exit_info')} unless on (run, rank) {state('running')} == 1"
+    value = f"({ending}) * on (run, rank) group_left () {metric}"
+    value = f"{value} * on (run, rank) group_left (host) {HOSTS}"
+    now, earlier = f"({value})", f"max_over_time(({value})[$__range:$__interval])"
+    return f"max by (rank, host, reason, detail) ({now} or {earlier})"
+
+
+def gpus(metric):
+    """One of dcgm-exporter's metrics, for each GPU of each running rank."""
+    by_uuid = f'max by (uuid) (label_replace({metric}, "uuid", "$1", "UUID", "(.+)"))'
+    return f"({running('$rank_device_info')} * on (uuid) group_left () {by_uuid})"
+
+
+def extremes(expr):
+    return {
+        "highest": f"max({expr})",
+        "median": f"quantile(0.5, {expr})",
+        "lowest": f"min({expr})",
+    }
+
+
+def scalars(keys):
+    series = running(f'$training_scalar{{name=~".*", {keys}}}')
+    return {"{{name}} {{key}}": f"avg by (name, key) ({series})"}
+
+
+GPU_USE, GPU_TEMPERATURE = gpus("DCGM_FI_DEV_GPU_UTIL"), gpus("DCGM_FI_DEV_GPU_TEMP")
+NONFINITE = 'max_over_time($training_nonfinite_total{name=~".*"}[])'
 
 BOARD = board(
     "run",
@@ -25,7 +79,11 @@ BOARD = board(
     "trainstat_training_elapsed_seconds|trainstat_training_epoch_duration_seconds_count"
     "|trainstat_training_forward_duration_seconds_count",
     number(
-        "Live ranks", "Ranks that are running and reported within a minute.", "none", f"sum({LIVE})"
+        "Live ranks",
+        "Ranks that are running and reported within a minute.",
+        "none",
+        f"sum({LIVE})",
+        width=2,
     ),
     number(
         "Lost ranks",
@@ -33,12 +91,21 @@ BOARD = board(
         "none",
         f"sum({DIED}) + sum({SILENT})",
         red=1,
+        width=2,
     ),
     number(
         "Samples per second",
-        "Summed over the live ranks and the chosen loops.",
+        "Over the live ranks and training loops. A shared sample counts once.",
         "short",
-        f"sum({SAMPLES})",
+        RUN_SAMPLES,
+        width=3,
+    ),
+    number(
+        "Goodput",
+        "Share of recent time in training steps, less data wait and stalls, on the worst rank.",
+        "percentunit",
+        GOODPUT,
+        width=3,
     ),
     number(
         "Since last step",
@@ -46,13 +113,47 @@ BOARD = board(
         "s",
         f"time() - min(max by (rank) ({LAST_STEP}))",
         red=300,
+        width=3,
     ),
     number(
-        "Epochs", "Passes that each loop has completed.", "none", f"max by (name) ({EPOCHS}_count)"
+        "Progress",
+        "The global step over the planned steps, for jobs that state their plan.",
+        "percentunit",
+        PROGRESS,
+        width=3,
     ),
     number(
-        "Elapsed", "Time since the oldest loop began.", "dtdhms", "max($training_elapsed_seconds)"
+        "Time left",
+        "The planned steps that remain, at the pace of the last five minutes.",
+        "s",
+        TIME_LEFT,
+        width=3,
     ),
+    number(
+        "Epochs",
+        "Passes that the training loop has completed.",
+        "none",
+        f'max({EPOCHS}_count{{name!="eval"}})',
+        width=2,
+    ),
+    number(
+        "Elapsed",
+        "Time since the oldest loop began.",
+        "s",
+        "max($training_elapsed_seconds)",
+        width=3,
+    ),
+    "Why is it slow?",
+    graph(
+        "Time by phase",
+        "On the average rank. Green is work. Communication is waiting for other ranks: when it"
+        " grows, look at the odd ranks.",
+        "percentunit",
+        {"{{phase}}": [average_share(f'phase=~"{WORK}"'), average_share(f'phase!~"{WORK}"')]},
+        stacked=True,
+        width=13,
+    ),
+    odd_ranks({}, link="internals", width=11),
     listing(
         "Alerts",
         "Alerts firing for this run. Each has an entry in docs/runbooks.md.",
@@ -60,23 +161,132 @@ BOARD = board(
         [Column("", f"max by (severity, alertname, rank, name) ({ALERTS})")],
         sort="Severity",
         link="internals",
-        width=9,
+        empty="None",
+        width=10,
+        height=6,
+    ),
+    listing(
+        "How ranks ended",
+        "Endings in the time range, the earliest first. After a crash, look at the first rank that"
+        " failed by itself: the others lost their peer, or were stopped.",
+        {"rank": "Rank", "host": "Host", "reason": "Reason", "detail": "Detail"},
+        [
+            Column("Lost a peer", at_endings("$rank_exit_caused_by_peer"), words=("no", "yes")),
+            Column(
+                "Ended", f"1000 * {at_endings('$rank_exit_timestamp_seconds')}", "dateTimeAsIso"
+            ),
+        ],
+        sort="Ended",
+        empty="None",
+        width=14,
+        height=6,
+    ),
+    listing(
+        "Ranks",
+        "A column appears if some rank reports it. The GPU columns need dcgm-exporter, and show the"
+        " least used and the hottest of a rank's GPUs.",
+        {"rank": "Rank", "host": "Host", "state": "State", "phase": "Mostly in"},
+        [
+            Column("", f"max by (rank, host) ({HOSTS})"),
+            Column("", f"max by (rank, state) ({state('.+')} == 1)"),
+            Column("", f"max by (rank, phase) (topk by (rank) (1, {PHASES} > 0))"),
+            Column("Heartbeat", f"min by (rank) ({HEARTBEAT_AGE})", "s", red=60),
+            Column("No progress", f"min by (rank) ({running(SINCE_PROGRESS)})", "s", red=60),
+            Column("Step time", f"max by (rank) ({STEP_TIME})", "s"),
+            Column("Forward", f"max by (rank) ({FORWARD})", "s"),
+            Column("Memory", f"max by (rank) ({MEMORY})", "bytes"),
+            Column("GPU use", f"min by (rank) ({GPU_USE})", "percent"),
+            Column("GPU heat", f"max by (rank) ({GPU_TEMPERATURE})", "celsius", red=85),
+            Column("Data wait", f"sum by (rank) ({DATA_WAIT})", "percentunit", red=0.2, bar=True),
+        ],
+        sort="Data wait",
+        link="internals",
+    ),
+    "Throughput",
+    graph(
+        "Samples per second",
+        "Over the live ranks; a shared sample counts once. It falls to 0 in a hang.",
+        "short",
+        {"{{name}}": f"sum by (name) ({SAMPLES})"},
+    ),
+    graph(
+        "Step time",
+        "Data wait included. The 99th percentile is estimated from histogram buckets.",
+        "s",
+        {
+            "{{name}} mean": f"avg by (name) ({STEP_TIME})",
+            "{{name}} p99": f"histogram_quantile(0.99, {STEP_BUCKETS})",
+        },
+    ),
+    graph(
+        "Goodput",
+        "Share of time in training steps, less data wait and stalls, on the worst rank.",
+        "percentunit",
+        {"goodput": GOODPUT},
+    ),
+    graph(
+        "Steps per second",
+        "On the average live rank. A step is one micro-batch.",
+        "short",
+        {"{{name}}": f"avg by (name) ({STEPS})"},
+    ),
+    graph(
+        "Data wait",
+        "Share of time spent waiting for batches. A gap between the lines is a straggler.",
+        "percentunit",
+        spread(DATA_WAIT),
+    ),
+    graph(
+        "Longest data waits",
+        "The five ranks and loops that waited most over the time range.",
+        "percentunit",
+        worst(DATA_WAIT),
+    ),
+    "Learning",
+    graph(
+        "Loss",
+        "Logged values with `loss` in their key, averaged over the ranks on which they are finite.",
+        "short",
+        scalars('key=~".*loss.*"'),
+        signed=True,
+    ),
+    graph(
+        "Other scalars",
+        "The other logged values, averaged over the ranks. Click a name to see it alone.",
+        "short",
+        scalars('key!~".*loss.*"'),
+        signed=True,
+    ),
+    graph(
+        "Non-finite values",
+        "Logged values that were NaN or infinite so far, on the five ranks and keys with most.",
+        "none",
+        worst(NONFINITE, "rank {{rank}} {{name}} {{key}}"),
+    ),
+    "Memory and health",
+    graph(
+        "Host memory against its limit",
+        "The ranks on a host usually share one limit: their job's, their pod's or the machine's.",
+        "bytes",
+        {
+            "fullest host": f"max(sum by (host) ({HOSTS} * on (run, rank) group_left () {MEMORY}))",
+            "largest rank": f"max({MEMORY})",
+            "lowest limit": f"min({running('$rank_memory_limit_bytes')})",
+        },
+        width=7,
+    ),
+    graph(
+        "Largest ranks",
+        "Host memory of the five largest ranks, with their workers. A steady rise is a leak.",
+        "bytes",
+        worst("max_over_time($rank_memory_bytes[])", "rank {{rank}}"),
+        width=7,
     ),
     graph(
         "Ranks by state",
         "A rank that ends stays visible for a minute when scraped, and five when pushed.",
         "none",
-        {"{{state}}": "sum by (state) ($rank_state)", "silent": f"sum({SILENT})"},
-        width=5,
-    ),
-    graph(
-        "Peak memory",
-        "Each process's peak resident memory so far.",
-        "bytes",
-        {
-            "highest": "max($training_peak_memory_bytes)",
-            "median": "quantile(0.5, max by (rank) ($training_peak_memory_bytes))",
-        },
+        {"{{state}}": f"sum by (state) ({state('.+')})", "silent": f"sum({SILENT})"},
         width=5,
     ),
     graph(
@@ -89,104 +299,74 @@ BOARD = board(
         },
         width=5,
     ),
-    "Throughput",
-    graph(
-        "Samples per second",
-        "Summed over the live ranks. It falls to 0 in a hang.",
-        "short",
-        {"{{name}}": f"sum by (name) ({SAMPLES})"},
+    Folded(
+        "GPUs (use and temperature need dcgm-exporter)",
+        graph("GPU use", "Over the GPUs of the running ranks.", "percent", extremes(GPU_USE)),
+        graph(
+            "GPU temperature",
+            "Over the GPUs of the running ranks. A hot GPU slows down, and its rank straggles.",
+            "celsius",
+            extremes(GPU_TEMPERATURE),
+        ),
+        graph(
+            "GPU time by phase",
+            "For one sampled step on the average rank. The phases above are the host's, which runs"
+            " ahead of the GPU.",
+            "s",
+            {"{{phase}}": f"avg by (phase) ({live('$rank_device_phase_seconds')})"},
+            stacked=True,
+        ),
     ),
-    graph(
-        "Tokens per second",
-        "Summed over the ranks, for loops that count tokens.",
-        "short",
-        {"{{name}}": "sum by (name) (rate($training_tokens_total[]))"},
+    Folded(
+        "PyTorch stragglers",
+        graph(
+            "Forward time",
+            "Each rank's own forward pass. A gap between the lines is a straggler.",
+            "s",
+            spread(FORWARD),
+        ),
+        graph(
+            "Slowest forward passes",
+            "The five ranks and models that were slowest over the time range.",
+            "s",
+            worst(FORWARD),
+        ),
+        listing(
+            "Collectives behind",
+            "The five ranks furthest behind the leader. In a stalled run, those above 0 are stuck."
+            " In a moving one this is noise, as ranks report at different moments.",
+            {"rank": "Rank"},
+            [Column("Behind", f"topk(5, {LEADER} - max by (rank) ({SEQUENCE}))")],
+            sort="Behind",
+            width=8,
+        ),
     ),
-    graph(
-        "Steps per second",
-        "On the average live rank. A step is one micro-batch.",
-        "short",
-        {"{{name}}": f"avg by (name) ({STEPS})"},
-    ),
-    "Where the time goes",
-    graph(
-        "Step time",
-        "Data wait included. The 99th percentile is estimated from histogram buckets.",
-        "s",
-        {
-            "{{name}} mean": f"avg by (name) ({STEP_TIME})",
-            "{{name}} p99": f"histogram_quantile(0.99, {STEP_BUCKETS})",
-        },
-    ),
-    graph(
-        "Data wait",
-        "Share of time spent waiting for batches. A gap between the lines is a straggler.",
-        "percentunit",
-        spread(DATA_WAIT),
-    ),
-    graph(
-        "Epoch time",
-        "The duration of each epoch, shown when it ends, averaged over the ranks.",
-        "s",
-        {
-            "{{name}}": f"sum by (name) (rate({EPOCHS}_sum[]))"
-            f" / (sum by (name) (rate({EPOCHS}_count[])) > 0)"
-        },
-        points=True,
-    ),
-    "Ranks compared",
-    listing(
-        "Ranks",
-        "Synchronous ranks share one step time, so a straggler shows in its data wait or"
-        " forward time.",
-        {"rank": "Rank", "host": "Host", "state": "State"},
-        [
-            Column("", "max by (rank, host) ($rank_info)"),
-            Column("", "max by (rank, state) ($rank_state == 1)"),
-            Column("Heartbeat", f"min by (rank) ({HEARTBEAT_AGE})", "s", red=60),
-            Column("Samples/s", f"sum by (rank) ({SAMPLES})"),
-            Column("Step time", f"max by (rank) ({STEP_TIME})", "s"),
-            Column("Forward", f"max by (rank) ({FORWARD})", "s"),
-            Column("Peak memory", "max by (rank) ($training_peak_memory_bytes)", "bytes"),
-            Column("Data wait", f"sum by (rank) ({DATA_WAIT})", "percentunit", red=0.2, bar=True),
-        ],
-        sort="Data wait",
-        link="internals",
-        width=16,
-    ),
-    graph(
-        "Longest data waits",
-        "The five ranks and loops that waited most over the time range.",
-        "percentunit",
-        worst(DATA_WAIT),
-    ),
-    "PyTorch stragglers",
-    graph(
-        "Forward time",
-        "Each rank's own forward pass. A gap between the lines is a straggler.",
-        "s",
-        spread(FORWARD),
-    ),
-    graph(
-        "Slowest forward passes",
-        "The five ranks and models that were slowest over the time range.",
-        "s",
-        worst(FORWARD),
-    ),
-    listing(
-        "Collectives behind",
-        "The five ranks furthest behind the leader. In a stalled run, those above 0 are the cause."
-        " In a moving one this is noise, as ranks report at different moments.",
-        {"rank": "Rank"},
-        [
-            # Unfiltered by name, which is not a loop's; and the leader may be any rank.
-            Column(
-                "Behind",
-                f'topk(5, scalar(max({SEQUENCE}{{run=~"$run"}}))'
-                f' - max by (rank) ({SEQUENCE}{{run=~"$run", rank=~"$rank"}}))',
-            )
-        ],
-        sort="Behind",
-        width=8,
+    Folded(
+        "Tokens, epochs and peak memory",
+        graph(
+            "Tokens per second",
+            "Over the ranks, for loops that count tokens. A shared token counts once.",
+            "short",
+            {"{{name}}": f"sum by (name) ({once('rate($training_tokens_total[])')})"},
+        ),
+        graph(
+            "Epoch time",
+            "The duration of each epoch, shown when it ends, averaged over the ranks.",
+            "s",
+            {
+                "{{name}}": f"sum by (name) (rate({EPOCHS}_sum[]))"
+                f" / (sum by (name) (rate({EPOCHS}_count[])) > 0)"
+            },
+            points=True,
+        ),
+        graph(
+            "Peak memory",
+            "Each process's peak resident memory so far.",
+            "bytes",
+            {
+                "highest": "max($training_peak_memory_bytes)",
+                "median": "quantile(0.5, max by (rank) ($training_peak_memory_bytes))",
+            },
+        ),
     ),
 )

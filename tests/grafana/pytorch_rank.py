@@ -34,7 +34,10 @@ distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, wo
 trainstat.start()
 model = nn.parallel.DistributedDataParallel(torch.compile(nn.Linear(4, 4), backend="eager"))
 instrument(model, name="train")
-for batch in trainstat.track(iter(lambda: [torch.ones(8, 4)], None), name="train"):
+batches = trainstat.track(iter(lambda: [torch.ones(8, 4)], None), name="train")
+for step, batch in enumerate(batches):
+    trainstat.progress(step, total=1_000_000)
+    trainstat.log({"lr": 0.1})
     model(*batch).sum().backward()
     gc.collect(0)
     time.sleep(0.1)

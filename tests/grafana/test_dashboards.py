@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -8,58 +9,42 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.programs import demo
-from tests.deploy.rules import firing, scaled_rules
 from tests.deploy.test_rules import unknown_metrics
+from tests.grafana.boards import BOARDS, PANELS, ask, interpolate
 from tests.support import ROOT, free_port, wait_for
 from tests.support.jobs import Jobs
 from tests.support.servers import prometheus
 
-FILES = sorted((ROOT / "grafana/dashboards").glob("*.json"))
-BOARDS = {file.stem: json.loads(file.read_text()) for file in FILES}
-PANELS = {
-    f"{uid}: {panel['title']} ({panel['id']})": panel
-    for uid, board in BOARDS.items()
-    for panel in board["panels"]
-    if panel["type"] != "row"
-}
-VARIABLES = {"run": "demo", "rank": ".*", "name": ".*", "__rate_interval": "15s", "__range": "5m"}
+# These need a fault, an alert or a GPU, which test_answers.py makes up.
+MADE_UP = re.compile(r"Alerts|Firing alerts|Odd ranks|GPU")
+INTERVAL = 4
 
 each_board = pytest.mark.parametrize("board", BOARDS.values(), ids=BOARDS)
-each_panel = pytest.mark.parametrize("panel", PANELS.values(), ids=PANELS)
-
-
-def interpolate(expression, **variables):
-    return re.sub(r"\$(\w+)", lambda match: (VARIABLES | variables)[match[1]], expression)
-
-
-def ask(server, target, **variables):
-    """The series that a panel's query gives."""
-    query, now = interpolate(target["expr"], **variables), time.time()
-    if target.get("instant"):
-        return server.api("query", query=query)["result"]
-    return server.api("query_range", query=query, start=now - 300, end=now, step=1)["result"]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """A Prometheus that scrapes six ranks of the demo, one of which has set off an alert.
+    """A Prometheus that scrapes a run of four ranks.
 
-    A seventh rank of the same run trains with PyTorch, for the metrics that only it gives.
+    Two are the demo's, and the second misses its pool. The third trains with PyTorch, for the
+    metrics that only it gives. The fourth has ended.
     """
     folder, port = tmp_path_factory.mktemp("dashboards"), free_port()
-    rules = [scaled_rules(folder, 15)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRAINSTAT_DIR", str(folder))
-        patch.setenv("TRAINSTAT_LINGER", "0")
-        with (
-            prometheus(folder, [port], rule_files=rules) as server,
-            demo("--port", port, "--run", "demo", "--ranks", 6, "--spike-after", 45),
-            Jobs(folder) as jobs,
-        ):
-            settings = {"TRAINSTAT_PORT": port, "TRAINSTAT_RUN": "demo", "TRAINSTAT_RANK": 6}
-            jobs.command(Path(__file__).with_name("pytorch_rank.py"), **settings)
-            wait_for(lambda: firing(server, "TrainstatPoolMissSpike"), timeout=240, interval=1)
-            yield server
+        patch.setenv("TRAINSTAT_DIR", str(folder / "node"))
+        with prometheus(folder, [port]) as server, Jobs(folder) as jobs:
+            settings = {"TRAINSTAT_PORT": port, "TRAINSTAT_RUN": "demo"}
+            jobs.command(Path(__file__).with_name("pytorch_rank.py"), TRAINSTAT_RANK=2, **settings)
+            jobs.script("trainstat.start(); trainstat.step(1)", TRAINSTAT_RANK=3, **settings)
+            with demo("--port", port, "--run", "demo", "--ranks", 2, "--spike-after", 1):
+                stepping = "count(count by (rank) (trainstat_training_samples_total))"
+                wait_for(lambda: server.query(stepping + " >= 3"), timeout=240, interval=1)
+                yield server
+    shutil.rmtree(folder / "node", ignore_errors=True)  # so that the on-demand server leaves
+
+
+def now(server, target, run="demo"):
+    return ask(server, target, time.time(), interval=INTERVAL, run=run)
 
 
 def test_the_json_is_current(tmp_path):
@@ -91,34 +76,49 @@ def test_every_panel_has_a_description_a_unit_and_the_chosen_data_source():
             assert part["datasource"] == {"type": "prometheus", "uid": "${datasource}"}, name
 
 
-@each_panel
-def test_every_query_gets_data_from_its_run_and_from_no_other(server, panel):
-    for target in panel["targets"]:
-        series = wait_for(lambda target=target: ask(server, target))
-        assert not ask(server, target, run="another")
+@each_board
+def test_no_link_is_hidden_in_the_controls_menu(board):
+    assert "inControlsMenu" not in json.dumps(board)
+
+
+@pytest.mark.parametrize("title", [title for title in PANELS if not MADE_UP.search(title)])
+def test_every_query_gets_data_from_real_ranks_of_its_run_and_from_no_other(server, title):
+    for target in PANELS[title]["targets"]:
+        if re.search(r"DCGM_|reason!~", target["expr"]):  # a GPU, or a failure
+            continue
+        series = wait_for(lambda target=target: now(server, target), timeout=240, interval=0.5)
+        assert not now(server, target, run="another")
         for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):
             assert all(label in each["metric"] for each in series)
-        if panel["type"] != "table":  # a line for each rank is unreadable in a large job
-            assert len({each["metric"].get("rank") for each in series}) <= 5
+
+
+def test_the_open_rows_of_internals_have_data_for_the_demo_alone(server):
+    panels = BOARDS["trainstat-internals"]["panels"]
+    for target in (target for panel in panels for target in panel.get("targets", [])):
+        demo_only = target | {"expr": target["expr"].replace("$rank", "0|1")}
+        assert wait_for(lambda target=demo_only: now(server, target), timeout=120, interval=0.5)
 
 
 @each_board
-def test_variables_offer_the_demos_values_and_annotations_its_alert(server, board):
+def test_variables_offer_the_runs_values(server, board):
     source, *variables = board["templating"]["list"]
     assert (source["name"], source["type"]) == ("datasource", "datasource")
-    offered = {}
-    for variable in variables:
+
+    def offered(variable):
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
-        match = {"match[]": interpolate(selector)}
-        offered[variable["name"]] = set(server.api(f"label/{label}/values", **match))
-    assert offered["run"] == {"demo"}
-    assert offered["rank"] == set("0123456")
-    assert ("host" if board["uid"].endswith("internals") else "train") in offered["name"]
-    for annotation in board["annotations"].get("list", []):
-        assert ask(server, annotation)
+        match = {"match[]": interpolate(selector, interval=INTERVAL, run="demo")}
+        return set(server.api(f"label/{label}/values", **match))
+
+    run, rank, name = variables
+    assert [each["name"] for each in variables] == ["run", "rank", "name"]
+    assert offered(run) == {"demo"}
+    wait_for(lambda: offered(rank) == set("0123"), timeout=240, interval=0.5)
+    assert ("host" if board["uid"].endswith("internals") else "train") in offered(name)
 
 
 def test_the_worst_pool_is_the_spiking_one(server):
-    (panel,) = (PANELS[name] for name in PANELS if "overview: Pool misses" in name)
-    rows = ask(server, panel["targets"][0])
-    assert max(rows, key=lambda row: float(row["value"][1]))["metric"]["rank"] == "5"
+    def worst():
+        rows = now(server, PANELS["overview table: Pool misses"]["targets"][0])
+        return rows and max(rows, key=lambda row: float(row["value"][1]))["metric"]["rank"]
+
+    wait_for(lambda: worst() == "1", timeout=120, interval=0.5)
