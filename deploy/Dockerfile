@@ -6,6 +6,7 @@ FROM python:3.12-slim
 ARG EXTRAS=demo
 COPY . /source
 RUN pip install --no-cache-dir "/source[${EXTRAS}]" && useradd --uid 10001 --create-home trainstat
+COPY examples/train.py /examples/train.py
 
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 10001

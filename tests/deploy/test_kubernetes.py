@@ -106,3 +106,12 @@ def test_the_monitor_finds_the_sidecar_and_the_sidecar_finds_the_ranks(objects):
         assert mount in container["volumeMounts"]
         assert {"name": "TRAINSTAT_DIR", "value": mount["mountPath"]} in container["env"]
         assert "runAsUser" not in container["securityContext"]
+
+
+def test_the_job_runs_the_example_that_its_image_holds_under_trainstat(objects):
+    (ranks,) = only(objects, "Job")["spec"]["template"]["spec"]["containers"]
+    assert ranks["command"][:4] == ["trainstat", "run", "--", "torchrun"]
+    (script,) = (word for word in ranks["command"] if word.endswith(".py"))
+    assert f"COPY examples/train.py {script}\n" in (ROOT / "deploy/Dockerfile").read_text()
+    assert "!examples/train.py" in (ROOT / ".dockerignore").read_text().split()
+    assert "trainstat" not in (ROOT / "examples/train.py").read_text()

@@ -1,68 +1,134 @@
-"""The batch scripts on one machine, with shell stand-ins for Slurm and everything else real."""
+"""The batch scripts under a real Slurm: `train.sbatch` is scraped, `shared-node.sbatch` pushes."""
 
 import os
-import subprocess
 import sys
+import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+from tests.deploy.slurm import MEMORY, cluster
 from tests.support import ROOT, free_port, wait_for
 from tests.support.scrape import scrape
-from tests.support.servers import victoria_metrics
+from tests.support.servers import prometheus, victoria_metrics
 
-STAND_INS = {
-    "scontrol": "echo 127.0.0.1",
-    "srun": 'shift; SLURM_NODEID=0 SLURM_PROCID=${TASK:-0} exec "$@"',
-    "sleep": "true",
-}
+DDP = ROOT / "examples/train.py", "--samples=1024", "--epochs"
+LIGHTNING = (ROOT / "examples/lightning_trainer.py",)
+TRAIN = '{name="train"}'
+RUNNING = 'trainstat_rank_state{state="running"} == 1'
+
+
+@pytest.fixture(scope="module")
+def idle_slurm(tmp_path_factory):
+    with cluster(tmp_path_factory.mktemp("slurm")) as slurm:
+        yield slurm
 
 
 @pytest.fixture
-def sbatch(tmp_path):
-    for name, body in STAND_INS.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    job = {"PATH": path, "SLURM_JOB_ID": "4711", "SLURM_JOB_NODELIST": "n1", "SLURM_NNODES": "1"}
-    job |= {"SLURM_GPUS_ON_NODE": "2", "MASTER_PORT": str(free_port())}
-    job |= {"TRAINSTAT_HOST": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-
-    def run(script, *arguments, **variables):
-        command = ["bash", ROOT / "deploy/slurm" / script, *arguments]
-        environment = {**os.environ, **job, **variables}
-        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
-
-    return run
+def slurm(idle_slurm, monkeypatch):
+    if not find_spec("lightning"):
+        pytest.skip("Lightning is not installed")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("SCRAPE_WAIT", "0")
+    monkeypatch.setenv("TRAINSTAT_HOST", "127.0.0.1")
+    yield idle_slurm
+    idle_slurm.cancel_all()
 
 
-def test_a_torchrun_job_is_scraped_from_a_server_that_outlives_it(sbatch, jobs, port):
-    pytest.importorskip("torch")
-    jobs.command("-m", "trainstat", "serve")
-    wait_for(lambda: scrape(port))
-    result = sbatch("train.sbatch", ROOT / "deploy/kubernetes/example/train.py", "20")
-    assert result.returncode == 0, result.stderr
-    assert scrape(port).states(run="4711") == {"0": "finished", "1": "finished"}
-    assert scrape(port).by("rank", "training_samples_total") == {"0": 20 * 1024, "1": 20 * 1024}
+@pytest.fixture
+def database(script, tmp_path, jobs, port, monkeypatch):
+    """Where the script's metrics arrive."""
+    if script == "train.sbatch":
+        jobs.command("-m", "trainstat", "serve")
+        wait_for(lambda: scrape(port), timeout=120)
+        server = prometheus(tmp_path, [port])
+    else:
+        server = victoria_metrics(tmp_path)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", server.otlp_endpoint)
+        monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "1000")
+    with server:
+        yield server
 
 
-def test_a_failed_job_fails_despite_the_wait_after_it(sbatch, tmp_path):
-    (tmp_path / "torchrun").write_text("#!/bin/sh\nexit 3\n")
-    (tmp_path / "torchrun").chmod(0o755)
-    assert sbatch("train.sbatch", "train.py").returncode == 3
+def of_both_ranks(database, expression, run):
+    """Wait until the expression holds for just the run's two ranks, and return their values."""
+
+    def values():
+        rows = database.query(expression)
+        found = sorted((labels["run"], labels["rank"], value) for labels, value in rows)
+        return [row[:2] for row in found] == [(run, "0"), (run, "1")] and [row[2] for row in found]
+
+    return wait_for(values, timeout=240, interval=0.5)
 
 
-def test_a_task_on_a_shared_node_pushes(sbatch, tmp_path):
-    script = "import trainstat; trainstat.start(); trainstat.step(32)"
-    with victoria_metrics(tmp_path) as database:
-        endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": database.otlp_endpoint}
-        result = sbatch("shared-node.sbatch", "-c", script, TASK="1", **endpoint)
-        assert result.returncode == 0, result.stderr
-        query = 'trainstat_training_samples_total{run="4711", rank="1"}'
-        assert wait_for(lambda: database.value(query), timeout=60) == 32
+@pytest.mark.parametrize(
+    ("script", "program", "samples"),
+    [
+        ("train.sbatch", DDP, 512),
+        ("shared-node.sbatch", LIGHTNING, 501),
+    ],
+    ids=["scraped DDP", "pushed Lightning"],
+)
+def test_a_job_that_ends_has_reported_every_sample(slurm, database, script, program, samples):
+    job = slurm.submit(script, *program, 2)
+    assert slurm.wait(job) == ("COMPLETED", 0), slurm.output(job)
+    of_both_ranks(database, 'trainstat_rank_exit_info{reason="completed"}', job)
+    counted = of_both_ranks(database, f"trainstat_training_samples_total{TRAIN}", job)
+    assert counted == [2 * samples] * 2
 
 
-def test_a_shared_node_job_without_a_collector_says_so(sbatch):
-    result = sbatch("shared-node.sbatch", "train.py")
-    assert result.returncode == 1
-    assert "OTEL_EXPORTER_OTLP_ENDPOINT: set it" in result.stderr
+@pytest.mark.parametrize(
+    ("script", "program"),
+    [
+        ("train.sbatch", LIGHTNING),
+        ("shared-node.sbatch", DDP),
+    ],
+    ids=["scraped Lightning", "pushed DDP"],
+)
+def test_a_requeued_job_is_the_same_run_until_it_is_cancelled(slurm, database, script, program):
+    def training_since(moment):
+        started = f"(trainstat_rank_start_timestamp_seconds > {moment})"
+        stepped = (
+            f"{started} < on (run, rank) trainstat_training_last_step_timestamp_seconds{TRAIN}"
+        )
+        return f"{stepped} and on (rank) {RUNNING}"
+
+    job = slurm.submit(script, *program, 100_000)
+    of_both_ranks(database, training_since(0), job)
+    slurm("scontrol", "requeue", job)
+    of_both_ranks(database, training_since(time.time()), job)
+    assert slurm.job(job)["Restarts"] == "1"
+    assert "REQUEUE" in slurm.output(job)  # from the first attempt
+    slurm("scancel", job)
+    assert slurm.wait(job)[0] == "CANCELLED"
+    if script == "train.sbatch":  # a rank that a signal kills cannot push that
+        of_both_ranks(database, 'trainstat_rank_state{state="running"} == 0', job)
+
+
+def test_the_endpoint_of_a_failed_job_stays_to_tell_why(slurm, port, tmp_path):
+    (program := tmp_path / "fail.py").write_text(
+        "import trainstat; trainstat.start(); trainstat.step(1); raise KeyError"
+    )
+    # The script's wait, made to last until the test has scraped.
+    scraped = tmp_path / "scraped"
+    (sleep := tmp_path / "sleep").write_text(
+        f"#!/bin/sh\ntouch {tmp_path}/waiting\nuntil [ -e {scraped} ]; do /bin/sleep 0.1; done\n"
+    )
+    sleep.chmod(0o755)
+    job = slurm.submit("train.sbatch", program, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    wait_for((tmp_path / "waiting").exists, timeout=240)
+    wait_for(lambda: scrape(port).select("rank_exit_info", run=job, detail="KeyError"), timeout=120)
+    assert f"mem={MEMORY}M" in slurm("squeue", "-h", "-O", "tres-alloc:200")
+    scraped.touch()
+    assert slurm.wait(job) == ("FAILED", 1)
+
+
+def test_a_shared_node_job_without_a_collector_says_so(slurm):
+    job = slurm.submit("shared-node.sbatch", *DDP, 1)
+    assert slurm.wait(job) == ("FAILED", 1)
+    assert "OTEL_EXPORTER_OTLP_ENDPOINT: set it" in slurm.output(job)

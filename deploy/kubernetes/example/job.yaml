@@ -61,14 +61,17 @@ spec:
           image: trainstat-torch
           imagePullPolicy: IfNotPresent
           command:
+            - trainstat
+            - run
+            - --
             - torchrun
             - --nnodes=2
             - --nproc-per-node=2
             - --node-rank=$(JOB_COMPLETION_INDEX)
             - --master-addr=train-0.train
             - --master-port=29500
-            - /scripts/train.py
-            - "200000"
+            - /examples/train.py # has no trainstat in it
+            - --epochs=1000
           env:
             - {name: TRAINSTAT_DIR, value: /run/trainstat}
             - {name: TRAINSTAT_HOST, value: 0.0.0.0}
@@ -83,9 +86,6 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: trainstat, mountPath: /run/trainstat}
-            - {name: script, mountPath: /scripts}
       volumes:
         - name: trainstat
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
-        - name: script
-          configMap: {name: train-script}

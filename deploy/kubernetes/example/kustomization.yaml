@@ -1,9 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [job.yaml]
-configMapGenerator:
-  - name: train-script
-    files: [train.py]
 # Point these at your registry. deploy/Dockerfile builds both.
 images:
   - {name: trainstat, newName: trainstat, newTag: latest}
