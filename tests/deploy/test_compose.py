@@ -44,7 +44,7 @@ def test_mounted_files_exist_and_name_only_ports_that_a_service_has(services):
 def test_the_demos_are_given_options_that_exist(services):
     for name in ("demo", "demo-otlp"):
         command, *options = services[name]["command"]
-        assert main.commands[command].make_context(command, options).params["ranks"] >= 1
+        assert main.commands[command].make_context(command, options).params["duration"] is None
 
 
 @pytest.mark.parametrize("folder", ["prometheus", "compose", "slurm"])
