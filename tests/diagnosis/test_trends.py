@@ -7,6 +7,7 @@ import pytest
 
 from tests.diagnosis.made_up import HEALTHY, MIB, MadeUp
 from trainstat import catalog
+from trainstat.node.history import History
 
 
 @pytest.mark.parametrize("phase", ["data", "forward", "backward", "augment"])
@@ -27,6 +28,7 @@ def test_a_straggler_on_a_gpu_is_found_by_device_time(run):
     assert "120 ms of each 200 ms step in forward, against 40 ms on the others" in run.message
 
 
+@pytest.mark.full
 def test_a_slow_rank_that_changes_every_step_is_no_straggler(run):
     dice = random.Random(0)
 
@@ -94,6 +96,13 @@ def test_a_nonfinite_loss_names_its_rank_and_clears(run):
     assert run.train(30) == {("nonfinite", "1", None)}
     run.ranks[1].logs("loss", 3, 0.5)
     assert run.train(2) == set()
+
+
+def test_a_new_server_does_not_report_an_old_nan(run):
+    run.train(30)
+    run.ranks[1].logs("loss", 3, 0.5)
+    run.history = History(messages=True)
+    assert run.train(10) == set()
 
 
 def test_a_nan_that_spreads_is_the_runs(run):

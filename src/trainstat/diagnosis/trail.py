@@ -181,7 +181,8 @@ class Trail:
         self.first_step, self.last_step, self._open_stall = self.first_step or now, now, 0.0
 
     def _note_nonfinite(self) -> None:
-        now = self.latest.heartbeat
+        # A rank's first snapshot counts those of its whole life, which may have been long.
+        now = self.latest.heartbeat if self.table.times else self.started
         for (name, key), count in self.labelled(catalog.NONFINITE, "name", "key").items():
             before, began, last = self.nonfinite.get((name, key), (0.0, now, now))
             if count > before:
