@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA_TOOLS := kustomize docker-compose kubernetes-server kubernetes-client etcd
 
-FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|opentelemetry|prometheus|requests|wrapt)[a-z-]*>=[0-9.]+' pyproject.toml | tr '>' =)
+FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|opentelemetry|prometheus|requests|rich|wrapt)[a-z-]*>=[0-9.]+' pyproject.toml | tr '>' =)
 # The tests that need only Python. Most wait on other processes, so more workers than cores pay.
-FULL_ONLY := deploy grafana integrations outputs/test_status_page.py test_packaging.py test_soak.py
+FULL_ONLY := deploy grafana integrations outputs/page test_packaging.py test_soak.py
 QUICK := -n 6 --dist worksteal -m "not full" $(addprefix --ignore=tests/,$(FULL_ONLY))
 
 .PHONY: demo test test-all test-core test-gpu test-lowest-torch lint bench soak generate tools

@@ -1,0 +1,58 @@
+// Numbers as text. Each function gives null for what was not measured, and only 0 reads as 0.
+
+const measured = (format) => (value, ...rest) => (value == null ? null : format(value, ...rest));
+
+const count = measured((value) => Math.round(value).toLocaleString("en-US"));
+
+const number = measured((value, digits = 3) => {
+  const size = Math.abs(value);
+  if (size >= 1e9 || (size > 0 && size < 1e-4)) return value.toExponential(digits - 1);
+  if (size >= 10 ** digits) return count(value);
+  return value.toLocaleString("en-US", { maximumSignificantDigits: digits });
+});
+
+const percent = measured((share) => {
+  if (share > 0 && share < 0.001) return "<0.1%";
+  if (share < 1 && share > 0.999) return ">99.9%";
+  const nearEnd = (share > 0 && share < 0.01) || (share > 0.99 && share < 1);
+  return `${(100 * share).toFixed(nearEnd ? 1 : 0)}%`;
+});
+
+const bytes = measured((value) => {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+  let power = 0;
+  while (Math.abs(value) >= 1024 ** (power + 1) && power < units.length - 1) power += 1;
+  return `${number(value / 1024 ** power)} ${units[power]}`;
+});
+
+const duration = measured((seconds) => {
+  if (seconds > 0 && seconds < 1) return `${number(1000 * seconds)} ms`;
+  return seconds < 60 ? `${number(seconds)} s` : age(seconds);
+});
+
+// A long time, to the second or coarser.
+const age = measured((seconds) => {
+  const whole = Math.max(0, Math.round(seconds));
+  const minutes = Math.floor(whole / 60);
+  const hours = Math.floor(minutes / 60);
+  if (whole < 120) return `${whole} s`;
+  if (minutes < 120) return `${minutes} min`;
+  if (hours < 48) return `${hours} h ${minutes % 60} min`;
+  return `${Math.floor(hours / 24)} d ${hours % 24} h`;
+});
+
+const clock = measured((time, withSeconds = true) =>
+  new Date(1000 * time).toTimeString().slice(0, withSeconds ? 8 : 5),
+);
+
+const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+
+// "1 → 2", if both were measured.
+const change = (format, before, after) =>
+  before == null || after == null ? null : `${format(before)} → ${format(after)}`;
+
+const CAUSES = new Map([
+  ["nonfinite", "NaN or infinity"],
+  ["input_bound", "waiting for data"],
+]);
+const causeName = (cause) => CAUSES.get(cause) ?? cause.replaceAll("_", " ");

@@ -1,0 +1,87 @@
+// Polls the server, and holds what the viewer has opened or points at.
+
+const POLL_MS = 1000;
+const TIMEOUT_MS = 10000;
+
+let latest = null; // the status document
+let answeredAt = null; // by the viewer's clock
+const views = new Map(); // by a run's id
+
+// Of the runs that had ended when they were first seen, only the top one starts open.
+function viewOf(run) {
+  if (!views.has(run.id)) views.set(run.id, { open: run.state === "running" || run === latest.runs[0] });
+  return views.get(run.id);
+}
+
+function update(view, changes) {
+  Object.assign(view, changes);
+  render();
+}
+
+let rendering = false;
+
+function render() {
+  if (rendering) return; // removing a focused element fires its `blur`, which asks again
+  rendering = true;
+  try {
+    draw(latest);
+  } finally {
+    rendering = false;
+  }
+}
+
+function draw(status) {
+  const { findings, runs } = status;
+  const live = runs.filter((run) => run.state === "running").length;
+  const counts = [live > 0 && plural(live, "live run"), runs.length > live && `${runs.length - live} ended`];
+  const headlines = findings.map(({ cause, rank }) => causeName(cause) + (rank == null ? "" : `, rank ${rank}`));
+  document.title = [...headlines.slice(0, 1), "trainstat"].join(" · ");
+  patch(document.getElementById("summary"), counts.filter(Boolean).join(", "));
+  patch(document.getElementById("announcement"), headlines.join("; "));
+  document.getElementById("empty").hidden = runs.length > 0;
+  patch(
+    document.querySelector("main"),
+    findingsView(findings, runs, status.time) || (live > 0 && h("p.clear", null, "No findings")),
+    errorList(Object.entries(status.errors), () => " in this server"),
+    runs.map((run) => runView(run, status)),
+  );
+}
+
+function showProblem(text, ...more) {
+  const stale = latest && ` This is what it last said, at ${clock(answeredAt)}.`;
+  document.body.classList.toggle("stale", text != null);
+  if (text) document.title = "Not connected · trainstat";
+  patch(document.getElementById("connection"), text && h("p", null, h("b", null, text), stale, more));
+}
+
+// The status document, or else what went wrong.
+async function ask() {
+  try {
+    // Not a bare path: `fetch` refuses to resolve one against an address that has a password in it.
+    const url = new URL("status.json", location.origin + location.pathname);
+    const reply = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    if (reply.ok) return { status: await reply.json() };
+    if (reply.status === 401) return { problem: "The server refused the token.", refused: true };
+    return { problem: `The server answered with HTTP status ${reply.status}.` };
+  } catch {
+    return { problem: "No answer from the server." };
+  }
+}
+
+async function poll() {
+  const { status, problem, refused } = await ask();
+  if (refused) {
+    // Asking again unbidden would open the browser's password prompt every second.
+    const retry = h("button.link", { onclick: poll }, "Try again");
+    return showProblem(problem, " Give the token as the password, with any user name. ", retry);
+  }
+  setTimeout(poll, POLL_MS);
+  showProblem(problem);
+  if (status) {
+    [latest, answeredAt] = [status, Date.now() / 1000];
+    for (const id of views.keys()) if (!status.runs.some((run) => run.id === id)) views.delete(id);
+    render();
+  }
+}
+
+poll();

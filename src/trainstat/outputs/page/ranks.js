@@ -1,0 +1,126 @@
+// A run's ranks side by side, and the details of one.
+
+const MAX_ROWS = 12; // with more ranks, each gets a tile, and only some a row
+const OTHER_ROWS = 4;
+
+function ranksView(run, view, now) {
+  const many = run.ranks.length > MAX_ROWS;
+  const rows = many && !view.allRows ? notable(run.ranks, view) : run.ranks;
+  const columns = [
+    ["Rank", (rank) => rankButton(rank, view), "name"],
+    ["State", (rank) => rankState(rank, now), "words"],
+    ["Where its time goes", (rank) => phaseBar(rank.phases), "wide"],
+    ["Step", (rank) => count(rank.step)],
+    ["Step time", (rank) => duration(rank.step_seconds)],
+    ["Samples/s", (rank) => number(rank.samples_per_second)],
+    ["Loss", (rank) => lossValue(rank.loss, [rank], run.loop)],
+    ["Pool hits", (rank) => hitShare(lowestHitShare(rank))],
+    ["Memory", (rank) => bytes(rank.memory_bytes)],
+    ["CPU", (rank) => percent(rank.cpu_cores)],
+  ];
+  const wrap = (rank, cells) => [
+    h("tr.rank", { key: rank.rank, class: severity(rank.causes), "data-rank": rank.rank }, cells),
+    view.rank === rank.rank &&
+      h("tr.details", null, h("td", { colspan: cells.length }, rankDetails(rank, run, now))),
+  ];
+  const toggle = h(
+    "button.link",
+    { onclick: () => update(view, { allRows: !view.allRows }) },
+    view.allRows ? "List fewer ranks" : `List all ${run.ranks.length} ranks`,
+  );
+  return h("section.ranks", null, many && tiles(run, view), table("Ranks", columns, rows, wrap), many && toggle);
+}
+
+// The ranks with a finding, the open one, and the first few others to compare them with.
+function notable(ranks, view) {
+  const odd = ranks.filter((rank) => rank.causes.length).slice(0, MAX_ROWS);
+  const others = ranks.filter((rank) => !rank.causes.length).slice(0, OTHER_ROWS);
+  return ranks.filter((rank) => odd.includes(rank) || others.includes(rank) || rank.rank === view.rank);
+}
+
+function lowestHitShare(rank) {
+  const shares = rank.pools.map((pool) => pool.recent_hit_share).filter((share) => share != null);
+  return shares.length ? Math.min(...shares) : null;
+}
+
+const opener = (rank, view) => ({
+  "aria-expanded": view.rank === rank.rank,
+  onclick: () => update(view, { rank: view.rank === rank.rank ? null : rank.rank }),
+});
+
+const rankButton = (rank, view) =>
+  h("button.toggle", { ...opener(rank, view), "aria-label": `Rank ${rank.rank}` }, named(rank.rank));
+
+// The tiles are one stop for Tab, and the arrow keys move among them.
+function tiles(run, view) {
+  const stop = Math.max(run.ranks.findIndex((rank) => rank.rank === view.tile), 0);
+  const move = (index, event) => event.currentTarget.parentNode.children[index].focus();
+  const buttons = run.ranks.map((rank, index) => {
+    const words = [`Rank ${rank.rank}`, rank.state, ...rank.causes.map(causeName)].join(", ");
+    const attributes = {
+      ...opener(rank, view),
+      key: rank.rank,
+      class: severity(rank.causes),
+      "data-state": rank.state,
+      "aria-label": words,
+      title: words,
+      tabindex: index === stop ? 0 : -1,
+      onfocus: () => update(view, { tile: rank.rank }),
+      onkeydown: arrowKeys(index, run.ranks.length, move),
+    };
+    return h("button.tile", attributes, named(rank.rank), phaseBar(rank.phases));
+  });
+  return h("div.tiles", { role: "toolbar", "aria-label": "All ranks" }, buttons);
+}
+
+function rankState(rank, now) {
+  const tags = rank.causes
+    .filter((cause) => !["hang", "silent", "crash"].includes(cause)) // the state says these
+    .map((cause) => h("span.tag", { key: cause, class: severity([cause]) }, causeName(cause)));
+  return [stateLabel(rank.state), " ", h("span.dim", null, stateDetail(rank, now)), tags];
+}
+
+function stateDetail({ state, end, phase, heartbeat, last_progress }, now) {
+  if (end) return end.reason === "completed" ? null : end.text;
+  if (state === "silent") return `for ${age(now - heartbeat)}`;
+  if (state === "running") return null;
+  return [phase && ["in ", named(phase)], last_progress != null && ` for ${age(now - last_progress)}`];
+}
+
+function rankDetails(rank, run, now) {
+  const ago = (time) => (time == null ? null : `${age(now - time)} ago`);
+  const limit = rank.memory_limit_bytes == null ? "" : ` of ${bytes(rank.memory_limit_bytes)}`;
+  const onDevice = Object.entries(rank.device_phases ?? {}).map(([phase, time]) => `${phase} ${duration(time)}`);
+  return [
+    rank.stack && stackView(rank.stack),
+    facts("dl.facts", [
+      ["Host", named(rank.host)],
+      ["Process", rank.pid],
+      ["Started", ago(rank.started)],
+      ["Last progress", ago(rank.last_progress)],
+      ["Last report", ago(rank.heartbeat)],
+      ["Phase", rank.phase && named(rank.phase)],
+      ["Pending collectives", count(rank.pending_collectives)],
+      ["Memory", rank.memory_bytes != null && bytes(rank.memory_bytes) + limit],
+      ["Devices", rank.devices.join(", ") || null],
+      ["GPU time per step", onDevice.join(", ") || null],
+      ["trainstat", rank.release || null],
+    ]),
+    rank.phases && phaseLegend(rank.phases),
+    errorList(Object.entries(rank.errors), () => ""),
+    reports([rank], run),
+  ];
+}
+
+function stackView({ frames, exception, message }) {
+  const lines = frames.map(({ file, line, function: name, library }) =>
+    h("li", { class: library ? "dim" : null }, h("b", null, named(name)), " ", named(`${file}:${line}`)),
+  );
+  return h(
+    "section.stack",
+    null,
+    h("h3", null, exception ? "Traceback" : "Stack", h("small", null, " innermost last")),
+    h("ol", null, lines),
+    exception && h("p.bad.value", null, named(message ? `${exception}: ${message}` : exception)),
+  );
+}

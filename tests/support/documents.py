@@ -1,0 +1,113 @@
+"""Made-up status documents, and a real server that answers with one."""
+
+import typing
+
+import msgspec
+
+from trainstat.model import status as model
+from trainstat.model.finding import Finding
+from trainstat.model.stack import Frame, Stack
+from trainstat.outputs import http
+from trainstat.outputs.page import PAGE
+from trainstat.runtime import config
+
+NOW = 1_800_000_000.0
+HEALTHY = {"data": 0.02, "forward": 0.3, "backward": 0.55, "optimizer": 0.08, "communication": 0.05}
+WAITING = {"communication": 1.0}
+STACK = Stack(
+    (Frame("/job/model.py", 88, "backward", False), Frame("/lib/queue.py", 171, "get", True))
+)
+
+
+def make(kind, **fields):
+    """A struct in which all that is not given was not measured."""
+    required = [field for field in msgspec.structs.fields(kind) if field.required]
+    empty = {tuple: (), dict: {}}
+    return kind(**{f.name: empty.get(typing.get_origin(f.type)) for f in required} | fields)
+
+
+def pool(name, recent_hit_share, **fields):
+    return make(model.Pool, name=name, recent_hit_share=recent_hit_share, **fields)
+
+
+def loop(name, **fields):
+    return make(model.Loop, name=name, **fields)
+
+
+def rank(number, **fields):
+    usual = {"state": "running", "host": "node7", "release": "1.0", "heartbeat": NOW}
+    return make(model.Rank, rank=str(number), **usual | fields)
+
+
+def busy_rank(number, **fields):
+    usual = {"phases": HEALTHY, "step": 1200, "step_seconds": 0.25, "samples_per_second": 128}
+    return rank(number, **usual | {"loss": 0.5, "memory_bytes": 2**30} | fields)
+
+
+def run(*ranks, name="job", **fields):
+    usual = {"id": name, "state": "running", "started": NOW - 600}
+    return make(model.Run, name=name, ranks=ranks, **usual | fields)
+
+
+def status(*runs, **fields):
+    usual = {"findings": tuple(finding for each in runs for finding in each.findings)}
+    return make(model.Status, version=1, time=NOW, release="1.0", runs=runs, **usual | fields)
+
+
+def hung_run(size=3, culprit=2, seconds=360):
+    """One rank stands in backward, and the others wait for it."""
+    stood = {"last_progress": NOW - seconds}
+    ranks = [
+        busy_rank(number, state="waiting", phase="communication", phases=WAITING, **stood)
+        for number in range(size)
+    ]
+    ranks[culprit] = busy_rank(
+        culprit, state="hung", causes=("hang",), phase="backward", stack=STACK, **stood
+    )
+    message = f"Rank {culprit} has made no progress for {seconds} s, in backward, at model.py:88."
+    finding = Finding("job", str(culprit), "hang", "backward", NOW - seconds, message)
+    times = tuple(NOW - 600 + 60 * minute for minute in range(11))
+    line = model.Line("all ranks", (100, 200, 300, None, 384, 0, 0, 0, 0, 0, 0))
+    chart = model.Chart("throughput", "Throughput", "samples/s", (line,))
+    return run(*ranks, findings=(finding,), chart_times=times, charts=(chart,))
+
+
+def run_named_everywhere(text):
+    """A run with `text` in every string that a job can set."""
+    stack = Stack((Frame(text, 1, text, False),), text, text)
+    reported = {
+        "loops": (loop(text, steps=1),),
+        "scalars": (model.Scalar(text, text, 1.0, 0),),
+        "pools": (pool(text, 0.9),),
+        "errors": {text: 1},
+    }
+    process = {"host": text, "devices": (text,), "release": text, "stack": stack}
+    only = rank(text, causes=("hang",), phase=text, phases={text: 1.0}, **process, **reported)
+    return run(
+        only,
+        name=text,
+        phases={text: 1.0},
+        findings=(Finding(text, text, "hang", text, NOW, text),),
+        chart_times=(NOW - 1, NOW),
+        charts=(model.Chart("loss", "Loss", "", (model.Line(text, (1, 2)),)),),
+    )
+
+
+class Server:
+    """Serves the page, and whatever `status` is at the moment."""
+
+    def __init__(self, document=None, **settings):
+        self.status = document or status()
+        endpoint = config.endpoint(**settings)
+        routes = {
+            "/": lambda accept: (PAGE, "text/html; charset=utf-8"),
+            "/status.json": lambda accept: (msgspec.json.encode(self.status), "application/json"),
+        }
+        self.http = http.HttpServer(http.listen(endpoint), endpoint, routes)
+        self.url = endpoint.url(self.http.port)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
