@@ -6,11 +6,13 @@ from trainstat.cli.demo import demo
 from trainstat.cli.parse import parse
 from trainstat.cli.run import run
 from trainstat.cli.serve import serve
+from trainstat.cli.status import status
 from trainstat.version import __version__
 
 
 @click.group(
-    commands=[demo, parse, run, serve], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[demo, parse, run, serve, status],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="trainstat")
 def main() -> None:

@@ -1,0 +1,1 @@
+"""The terminal view of `trainstat status`. Nothing else imports it, or rich."""

@@ -1,0 +1,132 @@
+"""Ask a server for its status, and say what to do if that fails."""
+
+import http.client
+import json
+import ssl
+from contextlib import closing
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from trainstat.cli.terminal.words import printable
+from trainstat.model.status import VERSION, Status
+from trainstat.runtime import config
+
+TIMEOUT_SECONDS = 10
+MAX_BYTES = 64 * 2**20
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class NoStatus(Exception):
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))  # it may quote the server
+
+
+class Client:
+    """Uses no proxy and follows no redirect, so the token goes only where it was sent."""
+
+    def __init__(self, url: str | None, token_file: str | None, ca_cert: str | None) -> None:
+        own = config.endpoint(token_file=token_file)
+        own = msgspec.structs.replace(own, host=_LOOPBACK.get(own.host, own.host))
+        self._token = own.token
+        self.url = own.url() if url is None else _complete(url, own)
+        self._parts = urlsplit(self.url)
+        self._tls = None
+        if self._parts.scheme == "https":
+            self._tls = _trust(
+                ca_cert, own.tls_cert, check_name=url is not None or not own.tls_cert
+            )
+
+    def fetch(self) -> dict[str, Any]:
+        """The document as the server sent it, once it is known to fit `Status`."""
+        code, body = self._get()
+        if code == 401:
+            raise NoStatus(
+                f"{self.url} {'refused the token' if self._token else 'needs a token'}. Give the "
+                "server's token with --token-file, TRAINSTAT_TOKEN_FILE or TRAINSTAT_TOKEN."
+            )
+        if code != 200:
+            raise NoStatus(
+                f"{self.url}/status.json answered with HTTP status {code}. Another program, or an "
+                "older trainstat, may have the port."
+            )
+        try:
+            document: dict[str, Any] = json.loads(body)
+            if document["version"] != VERSION:
+                raise NoStatus(f"{self.url} has a newer status format. Upgrade trainstat here.")
+            msgspec.convert(document, Status)
+        except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
+            raise NoStatus(
+                f"{self.url} did not answer with trainstat's status. Check the address and port."
+            ) from None
+        return document
+
+    def _get(self) -> tuple[int, bytes]:
+        address = self._parts.netloc
+        connection = (
+            http.client.HTTPSConnection(address, timeout=TIMEOUT_SECONDS, context=self._tls)
+            if self._tls
+            else http.client.HTTPConnection(address, timeout=TIMEOUT_SECONDS)
+        )
+        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        try:
+            with closing(connection):
+                connection.request("GET", f"{self._parts.path}/status.json", headers=headers)
+                reply = connection.getresponse()
+                return reply.status, reply.read(MAX_BYTES)
+        except (OSError, http.client.HTTPException) as error:
+            raise NoStatus(self._advice(error)) from None
+
+    def _advice(self, error: Exception) -> str:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return (
+                f"cannot trust the certificate of {self.url}: {error.verify_message}. Use a name "
+                "that is in the certificate, and give it or its issuer's with --ca-cert."
+            )
+        reason = getattr(error, "strerror", None) or str(error)[:200]
+        if isinstance(error, ssl.SSLError | ConnectionResetError | http.client.HTTPException):
+            other = "http" if self._tls else "https"
+            return (
+                f"{self.url} broke off the exchange ({reason}). Try {other}://{self._parts.netloc}"
+            )
+        return (
+            f"no server answers at {self.url} ({reason}). A job starts one: try `trainstat run -- "
+            "python train.py` or `trainstat demo`. If a job is running, set the same "
+            "TRAINSTAT_PORT here, or give its address as URL. Other machines can reach its server "
+            "only with TRAINSTAT_HOST=0.0.0.0 in the job."
+        )
+
+
+def _complete(url: str, own: config.Endpoint) -> str:
+    """The server's root. A bare host gets the scheme and port that a job here would use."""
+    scheme = "https" if own.tls_cert else "http"
+    try:
+        parts = urlsplit(url if "://" in url else f"{scheme}://{url}")
+        port = "" if parts.port or "://" in url else f":{own.port}"
+        if "@" in parts.netloc:
+            raise ValueError("give the token with --token-file, and not in the URL")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("use a form such as node7, node7:23640 or https://node7:23640")
+        if not all("!" <= character <= "~" for character in url):
+            raise ValueError("use visible ASCII characters, without spaces")
+        parts.hostname.encode("idna")  # raises for an empty or overlong part of the name
+    except ValueError as error:
+        raise ValueError(f"URL is not usable: {error}") from None
+    path = parts.path.removesuffix("/status.json").removesuffix("/metrics").rstrip("/")
+    return f"{parts.scheme}://{parts.netloc}{port}{path}"
+
+
+def _trust(ca_cert: str | None, own_cert: str | None, *, check_name: bool) -> ssl.SSLContext:
+    """This machine's own server is known by its certificate, which seldom names 127.0.0.1."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # a trusted file need not hold a root
+    context.check_hostname = check_name
+    if check_name and not ca_cert:
+        context.load_default_certs()
+    for file in filter(None, (ca_cert, own_cert)):
+        try:
+            context.load_verify_locations(file)
+        except OSError as error:
+            raise ValueError(f"{file} is not a PEM certificate: {error}") from None
+    return context
