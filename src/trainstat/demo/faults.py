@@ -8,7 +8,7 @@ from trainstat.demo.graph import Tensors
 from trainstat.demo.plan import Plan
 
 STRAGGLE_SECONDS = 0.06
-LEAK_BYTES_PER_STEP = 256 * 2**10
+LEAK_BYTES_PER_STEP = 128 * 2**10
 LEAK_MAX_BYTES = 768 * 2**20
 
 _leaked: list[bytes] = []
