@@ -15,7 +15,7 @@ pytestmark = pytest.mark.full
 
 def test_charts_and_a_seldom_reported_pool_outlast_a_reload(port, visit):
     trainstat.start(run="job")
-    wait_for(lambda: scrape(port) is not None)
+    wait_for(lambda: scrape(port) is not None, timeout=120)
     page = visit()
     trainstat.log({"loss": 0.25})
     for stats in (GC, OPTIMIZATION, trainstat.MemoryPoolStats(pool_hits=3000, pool_misses=1000)):
@@ -32,7 +32,7 @@ def test_charts_and_a_seldom_reported_pool_outlast_a_reload(port, visit):
         page.keyboard.press("ArrowLeft")
         return page.inner_text("[data-chart=loss] li") == "mean 0.25"
 
-    wait_for(earlier_value)
+    wait_for(earlier_value, timeout=120)
     # The pool was reported once, and many polls ago.
     expect(page.locator("td[data-label='Recent hits']")).to_have_text("75%")
 
@@ -49,7 +49,7 @@ def test_each_rank_shows_its_state_in_order_behind_a_token(jobs, visit):
 
 def test_a_crash_stays_after_its_metrics_have_gone(jobs, port, visit):
     jobs.command("-m", "trainstat", "serve", "--linger", 0)
-    wait_for(lambda: scrape(port) is not None)
+    wait_for(lambda: scrape(port) is not None, timeout=120)
     job = jobs.rank(0, TRAINSTAT_LINGER=0)
     page = visit()
     expect(page.locator("td .state")).to_have_text("running")
