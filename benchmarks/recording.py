@@ -1,4 +1,4 @@
-"""What the training thread pays for `record` and `track`."""
+"""What the training thread pays for `record`, `track`, `phase` and `log`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import CollectorRegistry, Counter, Gauge, Summary
 
 from benchmarks.harness import Row, faster, interleaved, show
 from trainstat import GcStats, Registry, catalog
@@ -79,3 +79,32 @@ def rows(_: Path) -> Iterator[Row]:
     yield Row(
         "`track`, per step", show(tracked), peer, f"{show(added)} added", "3 μs", added < 3e-6
     )
+    yield from phases_and_scalars(registry)
+
+
+def phases_and_scalars(registry: Registry) -> Iterator[Row]:
+    theirs = CollectorRegistry()
+    timer, gauge = Summary("a", "", registry=theirs).time, Gauge("b", "", registry=theirs).set
+
+    def phase(open_phase, *name):
+        for _ in range(CYCLES):
+            with open_phase(*name):
+                pass
+
+    def log():
+        for _ in range(CYCLES):
+            registry.log({"loss": 0.5, "lr": 0.1})
+        store_of(registry).read()
+
+    def set_gauges():
+        for _ in range(CYCLES):
+            gauge(0.5), gauge(0.1)
+
+    works = lambda: phase(registry.phase, "mine"), lambda: phase(timer), log, set_gauges
+    times = [seconds / CYCLES for seconds in interleaved(*works, rounds=ROUNDS)]
+    for work, ours, peer, other, target in (
+        ("`phase`, entered and left", times[0], "`Summary.time`", times[1], 2e-6),
+        ("`log`, per float, two a call", times[2] / 2, "`Gauge.set`", times[3] / 2, 1e-6),
+    ):
+        peer, result = f"prometheus-client's {peer}: {show(other)}", f"{ours / other:.2f} of it"
+        yield Row(work, show(ours), peer, result, show(target), ours < target)

@@ -1,102 +1,113 @@
-"""A real PyTorch loop with steps of 10 ms, with and without trainstat.
+"""An unmodified PyTorch loop: bare, under `trainstat run`, and under TraceML.
 
-Two processes take turns of a few steps, which cancels the drift of the machine's speed.
+The processes take turns of a few steps, which cancels the drift of the machine's speed.
 trainstat's threads and the scrapes keep their real pace throughout.
 """
 
-import itertools
-import multiprocessing
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import Listener
 from pathlib import Path
 
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
-import trainstat
-from benchmarks.harness import Row, show
-from tests.support import free_port, get
+from benchmarks import loop
+from benchmarks.harness import Row, interleaved, show
+from tests.support import ROOT, free_port, get, wait_for
 from tests.support.scrape import scrape
-from trainstat.integrations.torch import instrument
+from trainstat.launch import instrumenting
 
-STEP_SECONDS, STEPS_PER_TURN, WARM_UP, TURNS = 0.01, 4, 15, 80
-PAIRS, T_95 = 40, 2.023  # Student's t for PAIRS - 1 degrees of freedom
-
-
-def steps(width: int, port: int | None = None) -> Iterator[None]:
-    torch.manual_seed(0)
-    layers = [nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(4)]
-    model = nn.Sequential(*layers, nn.Linear(width, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    loader = DataLoader(TensorDataset(torch.randn(6400, width), torch.randn(6400, 1)), 64)
-    if port:
-        trainstat.start(port=port)
-        instrument(model)
-        loader = trainstat.track(loader)
-    while True:
-        for x, y in loader:
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
-            yield
+ROUNDS, T_95 = 30, 2.045  # Student's t for ROUNDS - 1 degrees of freedom
+TRACEML = ROOT / ".tools/traceml"
 
 
-def turn(loop: Iterator[None]) -> float:
-    started = time.perf_counter()
-    for _ in itertools.islice(loop, STEPS_PER_TURN):
-        pass
-    return (time.perf_counter() - started) / STEPS_PER_TURN
+@contextmanager
+def side(folder: Path, prefix: list, *arguments: str, script_first: bool = False, **variables: str):
+    """Start `loop.py` behind a command, and give the connection on which it takes orders."""
+    with Listener(family="AF_UNIX") as listener:
+        own = [listener.address, *arguments]
+        command = [*prefix, "--args", *own] if script_first else [*prefix, loop.__file__, *own]
+        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        process = subprocess.Popen(command, cwd=folder, env=os.environ | variables, **quiet)
+        with process, listener.accept() as orders:
+            yield orders
+            orders.send(None)
 
 
-def take_turns(pipe, width: int, port: int | None) -> None:
-    loop = steps(width, port)
-    while pipe.recv():
-        pipe.send(turn(loop))
+def one_round(sides: list, port: int, shape: tuple, steps: int, turns: int) -> list[float]:
+    """Each side's mean step time. The first side is trainstat's."""
+    for orders in sides:
+        orders.send(shape)
+        orders.send(max(steps, 3))
+        orders.recv()
+    wait_for(lambda: scrape(port).states() == {"0": "running"})
+    times: list[list[float]] = [[] for _ in sides]
+    scraped = time.monotonic()
+    for number in range(turns):
+        for index in range(len(sides))[:: 1 if number % 2 else -1]:
+            sides[index].send(steps)
+            if index == 0 and time.monotonic() > scraped + 1:
+                scraped = time.monotonic()
+                get(f"http://127.0.0.1:{port}/metrics")
+            times[index].append(sides[index].recv())
+    assert scrape(port).value("training_samples_total", name="train") > 0
+    for orders in sides:
+        orders.send(0)
+    return [statistics.fmean(own) for own in times]
 
 
-def pair(width: int) -> tuple[float, float]:
-    """The mean step time with and without trainstat, in two fresh processes."""
-    port, context = free_port(), multiprocessing.get_context("fork")
-    sides = []
-    for own_port in (port, None):
-        ours, theirs = context.Pipe()
-        process = context.Process(target=take_turns, args=(theirs, width, own_port))
-        process.start()
-        sides.append((process, ours, []))
-    try:
-        scraped = time.monotonic()
-        for number in range(WARM_UP + TURNS):
-            for process, pipe, times in sides[:: 1 if number % 2 else -1]:
-                pipe.send(True)
-                if number >= WARM_UP and process is sides[0][0] and time.monotonic() > scraped + 1:
-                    scraped = time.monotonic()
-                    get(f"http://127.0.0.1:{port}/metrics")
-                times.append(pipe.recv())
-        assert scrape(port).value("training_forward_duration_seconds_count") > 0
-    finally:
-        for process, _, _ in sides:
-            process.kill()
-            process.join()
-    return tuple(statistics.fmean(times[WARM_UP:]) for _, _, times in sides)
+def overhead(work: str, rounds: list[list[float]], target: float) -> Row:
+    shares = [watched / plain - 1 for watched, plain in rounds]
+    mean, margin = statistics.fmean(shares), T_95 * statistics.stdev(shares) / ROUNDS**0.5
+    watched, plain = map(statistics.fmean, zip(*rounds, strict=True))
+    result = f"{mean:+.2%} (95% interval {mean - margin:+.2%} to {mean + margin:+.2%})"
+    peer = f"without trainstat: {show(plain)}"
+    return Row(work, show(watched), peer, result, f"under {target:.2%}", mean + margin < target)
 
 
-def rows(_: Path) -> Iterator[Row]:
+def beside_traceml(folder: Path, sides: list, port: int) -> Row:
+    if not TRACEML.exists():
+        install = ["pip", "install", "-q", "--target", TRACEML, "traceml-ai"]
+        subprocess.run([sys.executable, "-m", *install], check=True)
+    command = [sys.executable, TRACEML / "bin/traceml", "run", loop.__file__, "--mode", "summary"]
+    command += [f"--{host}=127.0.0.1" for host in ("aggregator-host", "aggregator-bind-host")]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    with side(folder, command, "traceml", script_first=True, PYTHONPATH=str(TRACEML)) as traceml:
+        rounds = [one_round([*sides, traceml], port, (32,), 20, 60) for _ in range(6)]
+    ours, plain, theirs = map(statistics.fmean, zip(*rounds, strict=True))
+    ours, theirs = ours - plain, theirs - plain
+    work, result = f"Added to a step of {show(plain)}", f"{ours / theirs:.0%} of it"
+    return Row(work, show(ours), f"TraceML: {show(theirs)}", result, "under 50%", ours < theirs / 2)
+
+
+def start_up() -> Row:
+    def python(instrument: bool) -> None:
+        variables = instrumenting.environment(True) if instrument else {}
+        subprocess.run([sys.executable, "-c", ""], env=os.environ | variables, check=True)
+
+    ours, plain = interleaved(partial(python, True), partial(python, False), rounds=100)
+    work, peer = "Starting a Python that never imports torch", f"without trainstat: {show(plain)}"
+    return Row(work, show(ours), peer, f"{1000 * (ours - plain):+.1f} ms", "5 ms", ours - plain < 5e-3)
+
+
+def rows(folder: Path) -> Iterator[Row]:
+    yield start_up()
     torch.set_num_threads(1)
     for width in range(128, 2048, 16):
-        loop = steps(width)
-        if min(turn(loop) for _ in range(10)) >= 0.95 * STEP_SECONDS:
+        steps = loop.steps(width)
+        if min(loop.turn(steps, 4) for _ in range(10)) >= 0.0095:
             break
-    pairs = [pair(width) for _ in range(PAIRS)]
-    overheads = [watched / plain - 1 for watched, plain in pairs]
-    mean, margin = statistics.fmean(overheads), T_95 * statistics.stdev(overheads) / PAIRS**0.5
-    watched, plain = map(statistics.fmean, zip(*pairs, strict=True))
-    yield Row(
-        "A PyTorch step, integration on, scraped each second",
-        show(watched),
-        f"without trainstat: {show(plain)}",
-        f"{mean:+.2%} (95% interval {mean - margin:+.2%} to {mean + margin:+.2%})",
-        "under 1%",
-        mean + margin < 0.01,
-    )
+    port = free_port()
+    run = [sys.executable, "-m", "trainstat", "run", f"--port={port}", "--", sys.executable]
+    with side(folder, run) as ours, side(folder, [sys.executable]) as bare:
+        rounds = [one_round([ours, bare], port, (width,), 2, 150) for _ in range(ROUNDS)]
+        yield overhead("A PyTorch step under `trainstat run`, scraped each second", rounds, 0.01)
+        rounds = [one_round([ours, bare], port, (width, 0.09), 1, 20) for _ in range(ROUNDS)]
+        yield overhead("The same with a wait of 90 ms in each step, as for a GPU", rounds, 0.0025)
+        yield beside_traceml(folder, [ours, bare], port)

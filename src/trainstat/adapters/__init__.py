@@ -6,7 +6,7 @@ from trainstat.adapters.adapter import Adapter
 
 # Where two of these give one gauge under one name, the later one's value is shown.
 ADAPTERS: dict[type | str, Adapter] = {
-    "loop": Adapter(loop.fold, loop.read, batch_size=512),
+    "loop": Adapter(loop.fold, loop.read, batch_size=1024),
     "scalars": Adapter(scalars.fold),
     "update": Adapter(updates.fold),
     stats.MemoryPoolStats: Adapter(pool.fold),

@@ -1,5 +1,6 @@
 """Logged values: the latest of each key, and how many were not finite."""
 
+from itertools import chain
 from math import isfinite
 
 from trainstat import catalog
@@ -8,11 +9,11 @@ from trainstat.model.values import Changes, Labelled
 
 def fold(logs: list[dict[str, float]], _: None) -> tuple[Changes, None]:
     latest: dict[str, float] = {}
-    nonfinite: list[str] = []
     for values in logs:
-        latest.update(values)
-        if not isfinite(sum(values.values())):
-            nonfinite += [key for key, value in values.items() if not isfinite(value)]
+        latest |= values
+    nonfinite: list[str] = []
+    if not isfinite(sum(chain.from_iterable(map(dict.values, logs)))):
+        nonfinite = [key for values in logs for key, value in values.items() if not isfinite(value)]
     changes: dict[Labelled, float] = {}
     for key, value in latest.items():
         changes[Labelled(catalog.SCALAR, (key,))] = value

@@ -16,7 +16,7 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
 
     # Its import has begun, so it is too late for a hook and too early to act: a framework's first
     # line is often what imports torch. The only sign of the end is that Python clears this flag.
-    kind = type(spec)
+    kind: Any = type(spec)
 
     def set_attribute(self: Any, attribute: str, value: object) -> None:
         done = attribute == "_initializing" and not value

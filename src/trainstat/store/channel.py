@@ -29,13 +29,15 @@ class Channel:
     point loses nothing, nobody waits for anybody, and the list stays about one batch long.
     """
 
-    __slots__ = ("_adapter", "_commit", "_items", "_limit", "_reported")
+    __slots__ = ("_adapter", "_commit", "_items", "_limit", "_reported", "append")
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         self._reported = 0
         self._limit = adapter.batch_size
         self._items: list[Any] = [_State({}, None)]
+        # Quicker than `add`, but it never folds: for callers whose next item goes through `add`.
+        self.append = self._items.append
         self._commit = nullcontext() if _HAS_GIL else RLock()
 
     def add(self, item: object) -> None:

@@ -20,9 +20,9 @@ class BatchSize:
     """Counts the batches of one loader, with what the loader knows about them."""
 
     def __init__(self, usual: object = None, collate: object = None) -> None:
-        self._usual = usual if type(usual) is int else None
+        self.usual = usual if type(usual) is int else None
         # PyTorch's own collate function stacks every field along the first dimension.
-        self._stacked = self._usual and getattr(collate, "__name__", "") == "default_collate"
+        self._stacked = self.usual and getattr(collate, "__name__", "") == "default_collate"
         self._reading: int | None = None  # which of `_readings` gave the usual size
 
     @classmethod
@@ -34,27 +34,20 @@ class BatchSize:
 
     def count(self, batch: Any) -> int:
         """The number of samples, or raise Ambiguous."""
-        if type(batch) is tuple and len(batch) == 2 and not self._usual:
-            try:  # (x, y) is by far the commonest batch, and is worth a path without calls
-                size = batch[0].shape[0]
-                if size == batch[1].shape[0] and type(size) is int:
-                    return size
-            except Exception:  # noqa: BLE001 (any other form is dealt with below)
-                pass
         if self._stacked:
             return _stacked_size(batch)
         if (stated := _stated(batch)) is not None:
             return stated
-        if self._usual:
+        if self.usual:
             # With a custom collate function, see which way of reading a full batch gives the
             # loader's batch size. A short batch, such as the last, is then read the same way.
             readings = _readings(batch)
             learnt = None if self._reading is None else readings[self._reading]
-            if learnt is not None and learnt <= self._usual:
+            if learnt is not None and learnt <= self.usual:
                 return learnt
-            if self._usual in readings:
-                self._reading = readings.index(self._usual)
-                return self._usual
+            if self.usual in readings:
+                self._reading = readings.index(self.usual)
+                return self.usual
         return _from_form(batch)
 
 

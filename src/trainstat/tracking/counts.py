@@ -20,9 +20,17 @@ class Counts:
             how if how is None or callable(how) else as_count(how, field)
             for how, field in ((samples, "samples"), (tokens, "tokens"))
         )
+        self._by_form = samples is None and tokens is None
 
     def of(self, batch: object, size: BatchSize) -> tuple[int | None, int | None]:
         """The samples and the tokens. `size` counts the samples if the user did not say how."""
+        if self._by_form and type(batch) is tuple and not size.usual:
+            try:  # (x, y) is by far the commonest batch, and is worth a path without calls
+                x, y = batch
+                if (count := x.shape[0]) == y.shape[0] and type(count) is int:
+                    return count, None
+            except Exception:  # noqa: BLE001 (any other form is dealt with below)
+                pass
         tokens = None if self.tokens is None else self._count(self.tokens, batch, "tokens")
         if self.samples is not None:
             return self._count(self.samples, batch, "samples"), tokens

@@ -149,18 +149,15 @@ class _Batches:
 
     def __next__(self) -> Any:
         stopwatch = self._stopwatch or self._begin()
-        timeline, feed = stopwatch.timeline, self._feed
-        if feed:
+        if feed := self._feed:
             feed.requested()
-        stopwatch.end_step(timeline.enter(TRACKED_DATA))
+        stopwatch.end_step(now := clock.monotonic())
         try:
-            batch = next(self._source)
-        except BaseException as error:
-            timeline.leave(TRACKED_DATA)
-            if isinstance(error, StopIteration):
-                self._end(whole=True)
+            batch = stopwatch.timeline.draw(self._source, now)
+        except StopIteration:
+            self._end(whole=True)
             raise
-        waited = timeline.leave(TRACKED_DATA) - stopwatch.started
+        waited = clock.monotonic() - stopwatch.started
         samples, tokens = self._tracking.counts.of(batch, self._size)
         stopwatch.batch(samples, tokens, waited)
         if feed:

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainstat import catalog
 from trainstat.model.labels import as_label
+from trainstat.runtime import process
 from trainstat.stats import as_count
 from trainstat.store.store import Store
 from trainstat.tracking.tensors import TensorReader, is_tensor
@@ -17,6 +18,8 @@ class Scalars:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._keys: dict[str, set[str]] = {}  # by name
+        # By name: the keys that `log` has checked, and where their values go.
+        self._quick: dict[str, tuple[set[str], Callable[[object], None]]] = {}
         self._tensors = TensorReader()
         # What the program reports itself, trainstat does not report for it.
         self.users_keys: set[str] = set()
@@ -26,12 +29,12 @@ class Scalars:
 
     def log(self, values: Mapping[str, Any], name: str) -> None:
         try:  # the usual case, in as few operations as possible: floats under known keys
-            known, copy = self._keys[name], {**values}
-            for key, value in copy.items():
-                if type(value) is not float or key not in known or key not in self.users_keys:
+            (known, add), copy = self._quick[name], {**values}
+            for key in copy:
+                if key not in known or type(copy[key]) is not float:
                     break
             else:
-                return self._store.channels["scalars"][name].add(copy)
+                return add(copy)
         except Exception:  # noqa: BLE001 (whatever is wrong is named below)
             pass
         try:
@@ -40,9 +43,11 @@ class Scalars:
             message = f"log() takes a dict and a name, not {values!r:.80} and {name!r:.80}: {error}"
             return self._store.faults.report("integration", message, key="log")
         for key, value in items:
-            if self.put(name, key, value):
+            if self.put(name, key, value) and not process.is_importing_script():
                 self.users_keys.add(key)
                 self.users_names.add(name)
+                add = self._store.channel("scalars", name).add
+                self._quick.setdefault(name, (set(), add))[0].add(key)
         return None
 
     def put(self, name: str, key: Any, value: Any, scale: float = 1) -> bool:
@@ -93,6 +98,7 @@ class Scalars:
 
     def forget(self, name: str) -> None:
         self._keys.pop(name, None)
+        self._quick.pop(name, None)
         self.users_names.discard(name)
         self.users_progress.discard(name)
 

@@ -6,6 +6,8 @@ from trainstat.store.store import DISCARD, Store
 from trainstat.tracking import aside
 from trainstat.tracking.timeline import RUNS_LOOP, Timeline
 
+_set_aside = aside.stretches.get
+
 
 class Stopwatch:
     """Times one epoch, whole or not. Each step starts where the one before it ended."""
@@ -35,11 +37,11 @@ class Stopwatch:
 
     def end_step(self, now: float) -> None:
         if self.in_step:
-            started, stretches = self.started, aside.stretches.get()
+            started, stretches = self.started, _set_aside()
             # Nothing was set aside in most steps, and then the subtraction saves a call.
             plain = not stretches or stretches[-1][0] < started
             duration = now - started if plain else aside.own_time(started, now)
-            self._channel.add(Step(now, duration, self._samples))
+            self._channel.append(Step(now, duration, self._samples))
             self.started, self.in_step = now, False
             timeline = self.timeline
             timeline.steps += 1

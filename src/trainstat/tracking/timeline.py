@@ -1,9 +1,9 @@
 """Where the training thread's time goes. Only that thread writes, so nothing takes a lock."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 
 from trainstat import catalog
 from trainstat.model.values import Changes, Labelled
@@ -26,6 +26,7 @@ _ENCLOSING = (EVALUATION, CHECKPOINT, COMPILE)
 # The evidence that a thread is the training thread, weakest first.
 OPENS_PHASE, RUNS_LOOP, RUNS_BACKWARD = 1, 2, 3
 
+T = TypeVar("T")
 Mark = dict["_Account", float]
 
 
@@ -113,6 +114,28 @@ class Timeline:
             else:
                 self._leave_beneath(name, now)
         return now
+
+    def draw(self, batches: Iterator[T], now: float) -> T:
+        """`next(batches)` as tracked data from `now` on: `enter` and `leave`, in less time."""
+        stack = self._stack
+        outer = stack[-1]
+        account = outer.inner.get(TRACKED_DATA)
+        if account is None or now < self.since or get_ident() != self._thread:
+            self.enter(TRACKED_DATA)
+        else:
+            outer.seconds += now - self.since
+            self.since = now
+            stack.append(account)
+        try:
+            return next(batches)
+        finally:
+            if stack[-1] is account and get_ident() == self._thread:
+                now = clock.monotonic()
+                stack[-1].seconds += now - self.since
+                self.since = now
+                del stack[-1]
+            else:
+                self.leave(TRACKED_DATA)
 
     def enter_from_any_thread(self, name: str) -> None:
         """For work that the training thread waits for, as it does for autograd's threads."""

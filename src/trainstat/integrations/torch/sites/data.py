@@ -55,7 +55,7 @@ def waited(token: Any, batch: object) -> None:
 
 
 def _drawing(args: Args, kwargs: Kwargs) -> Any:
-    attributes = vars(args[0])
+    attributes = args[0].__dict__
     if not attributes.get(_ATTRIBUTE):  # a subclass of DataLoader made this iterator
         attributes[_ATTRIBUTE] = Epoch(None, 0.0)
     return waiting(args, kwargs, attributes[_ATTRIBUTE])
@@ -80,7 +80,7 @@ def _accelerate(probe: Probe, module: Any) -> None:
     class Batches:
         def __init__(self, loader: object, source: Iterator[Any]) -> None:
             self._source = source
-            vars(self)[_ATTRIBUTE] = Epoch(getattr(loader, "base_dataloader", loader), 0.0)
+            setattr(self, _ATTRIBUTE, Epoch(getattr(loader, "base_dataloader", loader), 0.0))
 
         def __iter__(self) -> Iterator[Any]:
             return self

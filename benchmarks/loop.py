@@ -1,0 +1,63 @@
+"""An unmodified PyTorch loop that trains when it is told to, and says how long that took.
+
+`python loop.py SOCKET [traceml]`. Each order to begin starts a fresh process, so that the luck of
+one process's memory layout averages out. TraceML's threads would not survive that.
+"""
+
+import itertools
+import os
+import sys
+import time
+from contextlib import nullcontext
+from multiprocessing.connection import Client
+
+import torch
+import torch._dynamo  # the first optimiser imports it, and this way not in every process
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def steps(width, wait=0.0, traced=False):
+    torch.manual_seed(0)
+    layers = [nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(4)]
+    model = nn.Sequential(*layers, nn.Linear(width, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    loader = DataLoader(TensorDataset(torch.randn(6400, width), torch.randn(6400, 1)), 64)
+    if traced:
+        import traceml_ai as traceml
+
+        traceml.init()
+    while True:
+        for x, y in loader:
+            with traceml.trace_step(model) if traced else nullcontext():
+                optimizer.zero_grad()
+                nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+            if wait:
+                time.sleep(wait)
+            yield
+
+
+def turn(loop, count):
+    started = time.perf_counter()
+    for _ in itertools.islice(loop, count):
+        pass
+    return (time.perf_counter() - started) / count
+
+
+def take_turns(orders, loop):
+    while count := orders.recv():
+        orders.send(turn(loop, count))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with Client(sys.argv[1]) as orders:
+        while shape := orders.recv():
+            if sys.argv[2:]:
+                take_turns(orders, steps(*shape, traced=True))
+            elif child := os.fork():
+                os.waitpid(child, 0)
+            else:
+                take_turns(orders, steps(*shape))
+                os._exit(0)
