@@ -93,7 +93,9 @@ def start_up() -> Row:
 
     ours, plain = interleaved(partial(python, True), partial(python, False), rounds=100)
     work, peer = "Starting a Python that never imports torch", f"without trainstat: {show(plain)}"
-    return Row(work, show(ours), peer, f"{1000 * (ours - plain):+.1f} ms", "5 ms", ours - plain < 5e-3)
+    return Row(
+        work, show(ours), peer, f"{1000 * (ours - plain):+.1f} ms", "5 ms", ours - plain < 5e-3
+    )
 
 
 def rows(folder: Path) -> Iterator[Row]:

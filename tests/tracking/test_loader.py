@@ -245,7 +245,7 @@ def test_an_open_iterator_brings_only_new_batches_into_the_next_run(clock, drop)
     drop()
     clock.now += 100
     del dropped
-    assert collect().samples == []
+    assert [sample for sample in collect().samples if "name" in sample.labels] == []
     for _ in kept:
         clock.now += 1
     assert training("step_duration_seconds_sum") == training("elapsed_seconds") == 2

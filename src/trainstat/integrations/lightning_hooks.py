@@ -191,7 +191,8 @@ class Hooks:
     def _evaluate(self, evaluating: bool) -> None:
         if self._monitor and evaluating != self._evaluating:
             self._evaluating = evaluating
-            (self._monitor.enter if evaluating else self._monitor.leave)(EVALUATION)
+            timeline = self._monitor.timeline
+            (timeline.enter if evaluating else timeline.leave)(EVALUATION)
 
     def _report_progress(self, trainer: Any) -> None:
         if self._monitor:

@@ -17,6 +17,7 @@ from trainstat.store.worker import Worker
 
 # For a moment, a server that is leaving or whose directory was deleted looks like another program.
 _REFUSALS_BEFORE_WARNING = 4
+_STEADY_SECONDS = 3.0  # between checks while all is well: each holds up the job's Python a little
 
 
 class ServerStarter(Worker):
@@ -39,6 +40,7 @@ class ServerStarter(Worker):
         super().start()
 
     def job(self) -> bool:
+        self.interval = TICK_SECONDS
         self._check_launch()
         if self._own and not self._own[1](0):
             return True
@@ -55,6 +57,7 @@ class ServerStarter(Worker):
                 return self._refused(network.problem(self._directory, self._endpoint))
             else:
                 self._compare_settings()
+                self.interval = _STEADY_SECONDS
         except OSError as error:
             if error.filename or not error.errno:  # the directory, which the publisher reports
                 return self._serve_alone()

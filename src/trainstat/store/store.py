@@ -98,7 +98,8 @@ class Store:
                     message = f"dropped a value of {name!r} that cannot be counted: {problem}"
                     self.faults.report("internal", message, key=("dropped", name))
         for source in self.sources:
-            merge(names.setdefault(RANK, {}), apply({}, source()))
+            name, changes = source()
+            merge(names.setdefault(name, {}), apply({}, changes))
         return names
 
     def refresh(self) -> None:
@@ -137,8 +138,8 @@ class Store:
         self.watchers = Watchers(self.record, self.drop_gauges, self.faults)
         self.channels: dict[type | str, dict[str, Channel]] = {kind: {} for kind in ADAPTERS}
         self.parts = _Parts(self)
-        # Each gives values of the rank that depend on when they are read. It must not block.
-        self.sources: list[Callable[[], Changes]] = []
+        # Each gives a name, and values of it that are worked out when read. It must not block.
+        self.sources: list[Callable[[], tuple[str, Changes]]] = []
         # Each records what can be read only on the training thread. See `refresh`.
         self.refreshers: list[Callable[[], None]] = []
         self.closers: list[Callable[[], None]] = []  # called once the store is cleared

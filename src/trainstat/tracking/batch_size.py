@@ -52,10 +52,12 @@ class BatchSize:
 
 
 def _stacked_size(batch: Any) -> int:
-    while isinstance(batch, list | tuple | Mapping) and batch:
-        first = next(iter(batch.values())) if isinstance(batch, Mapping) else batch[0]
-        if isinstance(first, str | bytes):  # strings are collected in a list, not stacked
+    while type(batch) is list or isinstance(batch, (tuple, Mapping)):
+        first = batch[0] if isinstance(batch, (list, tuple)) else next(iter(batch.values()))
+        if isinstance(first, (str, bytes)):  # strings are collected in a list, not stacked
             return len(batch)
+        if shape := getattr(first, "shape", None):
+            return int(shape[0])
         batch = first
     return _from_form(batch)
 

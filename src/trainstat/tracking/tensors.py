@@ -38,10 +38,10 @@ class TensorReader:
             tensor = _plain(torch, tensor)
         if tensor.numel() != 1 or tensor.is_complex():
             raise ValueError(f"it is a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
-        if tensor.is_cuda:
-            self._send(torch, tensor, deliver)
-        elif tensor.is_cpu:
+        if tensor.is_cpu:
             deliver(float(tensor.item()))
+        elif tensor.is_cuda:
+            self._send(torch, tensor, deliver)
         else:
             raise ValueError(f"reading it would wait for the {tensor.device.type} device")
 

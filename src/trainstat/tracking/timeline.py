@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from trainstat import catalog
 from trainstat.model.values import Changes, Labelled
 from trainstat.runtime import clock
-from trainstat.store.store import Store
+from trainstat.store.store import RANK, Store
 from trainstat.tracking import aside
 
 STARTUP, DATA, FORWARD, BACKWARD, OPTIMIZER = "startup", "data", "forward", "backward", "optimizer"
@@ -20,6 +20,8 @@ PHASES = (
 )
 # Shown as data. A tracked loop times its own wait, which no other loop may take as well.
 TRACKED_DATA = ""
+# Shown as communication. A probe saw the rank wait; the program did not just call a stretch so.
+WAITING = "\0waiting"
 
 # What happens within one of these stays there, except communication.
 _ENCLOSING = (EVALUATION, CHECKPOINT, COMPILE)
@@ -49,6 +51,7 @@ class Timeline:
         self.since = self._born = store.born  # the latest batch, step or change of phase
         self.listener: Any = None  # told of tracked batches and of steps: see `LoopFinder`
         self.on_step: Callable[[float], None] | None = None
+        self.on_change: Callable[[], None] | None = None  # called after a change of phase
         self.steps = 0
         self.pipelined = False  # the rank has sent to or received from single ranks
         self._tables: dict[str | None, dict[str, _Account]] = {None: {}}
@@ -68,8 +71,13 @@ class Timeline:
     def thread(self) -> threading.Thread:
         return self._owner
 
-    def in_tracked_data(self) -> bool:
-        return self._stack[-1].name == TRACKED_DATA and self.is_training_thread()
+    def takes_probes(self) -> bool:
+        """Whether this is the training thread, and not within a tracked loader."""
+        ours = get_ident() == self._thread or self.claim(OPENS_PHASE)
+        return ours and self._stack[-1].name != TRACKED_DATA
+
+    def is_waiting(self) -> bool:
+        return self._stack[-1].name == WAITING
 
     def is_training_thread(self) -> bool:
         return get_ident() == self._thread
@@ -83,7 +91,8 @@ class Timeline:
             self._settle()
             del self._stack[1:]
             self._owner, self._thread, self._evidence = threading.current_thread(), get_ident(), 0
-        self._evidence = max(self._evidence, evidence)
+        if evidence > self._evidence:
+            self._evidence = evidence
         return True
 
     def enter(self, name: str) -> float:
@@ -97,6 +106,8 @@ class Timeline:
         outer.seconds += now - self.since
         self.since = now
         stack.append(account)
+        if self.on_change:
+            self.on_change()
         return now
 
     def leave(self, name: str) -> float:
@@ -113,6 +124,8 @@ class Timeline:
                     aside.add(account.opened, now)
             else:
                 self._leave_beneath(name, now)
+            if self.on_change:
+                self.on_change()
         return now
 
     def draw(self, batches: Iterator[T], now: float) -> T:
@@ -120,7 +133,7 @@ class Timeline:
         stack = self._stack
         outer = stack[-1]
         account = outer.inner.get(TRACKED_DATA)
-        if account is None or now < self.since or get_ident() != self._thread:
+        if account is None or self.on_change or now < self.since or get_ident() != self._thread:
             self.enter(TRACKED_DATA)
         else:
             outer.seconds += now - self.since
@@ -129,7 +142,7 @@ class Timeline:
         try:
             return next(batches)
         finally:
-            if stack[-1] is account and get_ident() == self._thread:
+            if stack[-1] is account and get_ident() == self._thread and not self.on_change:
                 now = clock.monotonic()
                 stack[-1].seconds += now - self.since
                 self.since = now
@@ -143,6 +156,8 @@ class Timeline:
         account = outer.inner.get(name) or self._inner_account(outer, name)
         self._settle()
         self._stack.append(account)
+        if self.on_change:
+            self.on_change()
 
     def end_startup(self) -> None:
         if self._stack[0].name == STARTUP:
@@ -216,14 +231,15 @@ class Timeline:
     def _account(self, within: str | None, name: str) -> _Account:
         table = self._tables[within]
         if name not in table:
-            phase = within if within and name != COMMUNICATION else name or DATA
+            phase = COMMUNICATION if name == WAITING else name or DATA
+            phase = within if within and phase != COMMUNICATION else phase
             encloses = within or (name if name in _ENCLOSING else None)
             account = table[name] = _Account(name, phase, self._tables.setdefault(encloses, {}))
             account.sets_aside = not within and name in (EVALUATION, CHECKPOINT)
             self._accounts.append(account)
         return table[name]
 
-    def _read(self) -> Changes:
+    def _read(self) -> tuple[str, Changes]:
         """Runs on any thread. It reads again if the training thread changed phase meanwhile."""
         for _ in range(100):
             since, current = self.since, self._stack[-1]
@@ -238,4 +254,4 @@ class Timeline:
             totals[key] = totals.get(key, 0.0) + account.shown
         if since != self._progress[0]:  # converted once, so that it stands still in a hang
             self._progress = since, clock.wall() - (clock.monotonic() - since)
-        return {**totals, catalog.LAST_PROGRESS: self._progress[1]}
+        return RANK, {**totals, catalog.LAST_PROGRESS: self._progress[1]}

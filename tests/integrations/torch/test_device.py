@@ -12,11 +12,12 @@ import trainstat
 from tests.integrations.timed import Parts
 from tests.support.scrape import collect
 from trainstat.integrations.torch import instrument
-from trainstat.integrations.torch.monitor import Monitor
 from trainstat.store.store import DEFAULT
 from trainstat.tracking import cuda_events, tensors
 
 WORK = {"forward": 2**-5, "backward": 2**-4, "optimizer": 2**-7, "communication": 2**-6}
+
+EVENTS = 11  # in a sampled step: at both ends of those four and of data, and one to close it
 
 
 class OnGpu(torch.Tensor):
@@ -94,12 +95,12 @@ def gpu(monkeypatch, now):
 def train(gpu, steps, accumulation=1, host_seconds=0.25):
     parts = Parts(gpu.launch)
     model = instrument(parts.model())
-    optimizer, monitor = parts.optimizer(model), Monitor.of(DEFAULT)
+    optimizer = parts.optimizer(model)
     for index in trainstat.track(range(steps), samples=2):
         model(torch.ones(2, 3)).sum().as_subclass(OnGpu).backward()
         if (index + 1) % accumulation == 0:
-            monitor.enter("communication"), gpu.launch("communication")
-            monitor.leave("communication")
+            with trainstat.phase("communication"):
+                gpu.launch("communication")
             optimizer.step()
         gpu.now.seconds += host_seconds
 
@@ -127,13 +128,13 @@ def test_under_accumulation_they_are_for_one_step(gpu):
 def test_nothing_is_shown_before_the_device_gets_there(gpu):
     gpu.busy_until = math.inf
     train(gpu, 20)
-    assert (device_phases(), gpu.recorded) == ({}, 9)
+    assert (device_phases(), gpu.recorded) == ({}, EVENTS)
     assert collect().value("training_forward_duration_seconds_count") is None
 
 
 def test_one_step_a_second_is_sampled_with_events_that_are_reused_and_never_freed(gpu):
     train(gpu, 81, host_seconds=0.125)
-    assert (gpu.recorded, len(gpu.events)) == (10 * 9, 9)
+    assert (gpu.recorded, len(gpu.events)) == (10 * EVENTS, EVENTS)
     DEFAULT.clear()
     gc.collect()
     assert all(event() is not None for event in gpu.events)

@@ -28,7 +28,6 @@ class DeviceTimer:
         self, store: Store, timeline: Timeline, on_forward: Callable[[float], None]
     ) -> None:
         self._store, self._timeline, self._on_forward = store, timeline, on_forward
-        self.sampling = False
         self._device: Any = None
         self._stream: Any = None
         self._marks: list[tuple[Any, str]] = []  # an event, and the phase that begins there
@@ -45,31 +44,32 @@ class DeviceTimer:
                 self._store.update(RANK, {Labelled(catalog.DEVICE_INFO, (str(device), uuid)): 1})
 
     def new_step(self, device: Any) -> None:
-        if self.sampling:
-            self.mark()
-            self.sampling = False
+        if self._timeline.on_change:
+            self._mark()
+            self._timeline.on_change = None
             self._steps = max(self._timeline.steps - self._steps_before, 1)
         now = clock.monotonic()
         if now >= self._next_sample and not cuda_events.capturing() and self.collect():
             self._next_sample = now + SAMPLE_SECONDS
             self._device, self._stream = device, torch.cuda.current_stream(device)
-            self._steps_before, self.sampling = self._timeline.steps, True
+            self._steps_before, self._timeline.on_change = self._timeline.steps, self._mark
 
-    def mark(self) -> None:
-        """Call it after each change of phase while `sampling`."""
-        if not self.sampling:
-            return
-        if cuda_events.capturing() or len(self._marks) >= _MAX_EVENTS:
-            self._drop()
-        else:
+    def _mark(self) -> None:
+        """Runs within the program's own `phase` too, so it must not raise."""
+        try:
+            if cuda_events.capturing() or len(self._marks) >= _MAX_EVENTS:
+                return self._drop()
             event = cuda_events.record(self._device, self._stream)
             self._marks.append((event, self._timeline.phase))
+        except Exception as error:  # noqa: BLE001 (after a CUDA error, every call raises)
+            self._drop()
+            self._store.faults.report("integration", f"cannot time the GPU: {error!r}", "gpu")
 
     def collect(self) -> bool:
         """Record the latest sample if the device has finished it. False while it has not."""
         if not self._marks:
             return True
-        if self.sampling or cuda_events.capturing() or not self._marks[-1][0].query():
+        if self._timeline.on_change or cuda_events.capturing() or not self._marks[-1][0].query():
             return False
         seconds: dict[str, float] = {}
         for (start, phase), (end, _) in pairwise(self._marks):
@@ -83,4 +83,4 @@ class DeviceTimer:
 
     def _drop(self) -> None:
         cuda_events.give_back(self._device, [event for event, _ in self._marks])
-        self._marks, self.sampling = [], False
+        self._marks, self._timeline.on_change = [], None

@@ -11,7 +11,7 @@ from trainstat.integrations.torch.feed import EVAL, TRAIN, Feed
 from trainstat.integrations.torch.forward import ForwardTimes
 from trainstat.integrations.torch.loaderless import Loaderless, is_model
 from trainstat.integrations.torch.patching import Args, Kwargs
-from trainstat.integrations.torch.updates import Updates, learning_rate
+from trainstat.integrations.torch.updates import Updates
 from trainstat.runtime import clock
 from trainstat.store.store import Store
 from trainstat.tracking.batch_size import BatchSize
@@ -62,6 +62,12 @@ class LoopFinder:
             self._counted_roles.add(role)
         return self._counts_role(role)
 
+    def pause(self, paused: bool) -> None:
+        """While a framework runs the loop."""
+        self.evaluation.end()
+        self.paused = paused
+        self._updates.overruled |= paused
+
     def stop_counting(self) -> None:
         self.automatic = False
         self._stopwatches.clear()
@@ -95,7 +101,8 @@ class LoopFinder:
         if feed.role == EVAL:
             self.evaluation.begin()
         elif feed.role == TRAIN or not feed.drawn:
-            self._settle_ended(training_goes_on=feed.role == TRAIN)
+            if self._waiting or not feed.drawn or len(self._leads) > 1:
+                self._settle_ended(training_goes_on=feed.role == TRAIN)
             self.evaluation.end()
         role = feed.role or ""
         if self._leads.get(role) is feed and role in self._stopwatches:
@@ -103,7 +110,8 @@ class LoopFinder:
 
     def fetched(self, feed: Feed) -> None:
         if feed not in self._waiting:
-            self._waiting = [*self._waiting[-_MAX_REMEMBERED:], feed]
+            self._waiting.append(feed)
+            del self._waiting[:-_MAX_REMEMBERED]
         self._latest, feed.updates = feed, self._updates.count
         self._in_step |= feed.role != EVAL
 
@@ -166,15 +174,16 @@ class LoopFinder:
     def updated(self, optimizer: Any) -> None:
         if self._waiting:  # the gradients came from `torch.autograd.grad`
             self._take_as_training()
-        self._end_dropped_epochs()
+        if (lead := self._leads.get(TRAIN)) and lead.over:
+            self._end_epoch(lead)
         first = self._updates.stepped(
             optimizer, self.name or (TRAIN if self.automatic else "default")
         )
         if self._counts_role(TRAIN) and self._loaderless.updated(optimizer, first=first):
             self._counted_roles.add(TRAIN)
             self._updates.new_step()
-        if first and self.automatic and (rate := learning_rate(optimizer)) is not None:
-            self._updates.log("lr", rate)
+        if first and self.automatic:
+            self._updates.rate(optimizer)
 
     def clipped(self, norm: Any) -> None:
         if self.automatic:
@@ -194,7 +203,7 @@ class LoopFinder:
     def _take_as_training(self) -> None:
         self.evaluation.end()
         self._latest, self._in_step = None, False
-        feeds = sorted(self._waiting, key=lambda feed: not feed.tracked)
+        feeds = sorted(self._waiting, key=lambda feed: not feed.tracked) if self._waiting else []
         for feed in feeds:
             has_trained = feed.loader in self._training_loaders
             if feed.role is None and feed.was_a_peek(feeds, has_trained=has_trained):

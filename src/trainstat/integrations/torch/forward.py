@@ -58,7 +58,10 @@ class ForwardTimes:
         return model if model and model.module() is module else None
 
     def is_empty(self) -> bool:
-        return not any(model.module() is not None for model in self._models.values())
+        for model in self._models.values():  # noqa: SIM110 (it runs at every step)
+            if model.module() is not None:
+                return False
+        return True
 
     def clock(self) -> float:
         """Runs only in the forward phase, less collections, which have their own alert."""
@@ -75,10 +78,9 @@ class ForwardTimes:
 
     def observe(self, seconds: float) -> None:
         if self.latest:
-            self._store.update(self.latest, {catalog.FORWARD_DURATION: (seconds,)})
+            self._store.channel("update", self.latest).add({catalog.FORWARD_DURATION: (seconds,)})
 
-    def backward(self, device: str | None) -> None:
-        self.device = device
+    def backward(self) -> None:
         self._backward_passes += 1
         if self._backward_passes == _PATIENCE:
             for model in self._models.values():

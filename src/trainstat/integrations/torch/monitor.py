@@ -22,12 +22,12 @@ from trainstat.tracking.scalars import Scalars
 from trainstat.tracking.timeline import (
     BACKWARD,
     CHECKPOINT,
-    COMMUNICATION,
     DATA,
     FORWARD,
     OPENS_PHASE,
     OPTIMIZER,
     RUNS_BACKWARD,
+    WAITING,
     Timeline,
 )
 
@@ -77,10 +77,10 @@ class Monitor:
         self._device_timer = DeviceTimer(store, self.timeline, self.forward_times.observe)
         self._polls: Polls | None = None
         self._collector: CycleCollector | None = None
+        self._device: Any = None  # where the loss is
         self._gpu: Any = None
         self._stepping: list[int] = []  # the ids of the optimisers that are within their step
-        self._waits = 0
-        self._had_backward = self._had_optimizer = self._updated = False
+        self._had_optimizer = self._updated = False
         store.closers.append(self.close)
         probes.attach(self)
 
@@ -90,7 +90,7 @@ class Monitor:
     def wake(self) -> None:
         """Start what costs a thread or time in the background. Until now only the probes ran."""
         if self._polls is None:
-            self._polls = Polls(self.store, self.alive, lambda: self._waits > 0)
+            self._polls = Polls(self.store, self.alive, self.timeline.is_waiting)
             self._polls.on_training_thread += [self.scalars.collect, self._device_timer.collect]
             self.timeline.on_step = self._polls.tick
             try:
@@ -103,12 +103,12 @@ class Monitor:
 
     def drive(self, driver: Any) -> None:
         """Have `driver` told of each loss, update and gradient norm. None gives that back."""
-        self.finder.evaluation.end()
-        self.driver, self.finder.paused = driver or self.finder, driver is not None
+        self.finder.pause(driver is not None)
+        self.driver = driver or self.finder
 
     def close(self) -> None:
         probes.detach(self)
-        self.timeline.listener = self.timeline.on_step = None
+        self.timeline.listener = self.timeline.on_step = self.timeline.on_change = None
         if self._collector and self._collector.callback in gc.callbacks:
             gc.callbacks.remove(self._collector.callback)
 
@@ -117,46 +117,34 @@ class Monitor:
     def enter(self, phase: str) -> None:
         if phase == CHECKPOINT:
             self.finder.evaluation.end()
-        elif phase == COMMUNICATION and self.timeline.is_training_thread():
-            self._waits += 1
         self.timeline.enter(phase)
-        if self._device_timer.sampling and self.timeline.is_training_thread():
-            self._device_timer.mark()
-
-    def leave(self, phase: str) -> None:
-        self.timeline.leave(phase)
-        if self.timeline.is_training_thread():
-            if phase == COMMUNICATION and self._waits:
-                self._waits -= 1
-            if self._device_timer.sampling:
-                self._device_timer.mark()
 
     def probe_failed(self, message: str) -> None:
         """The probe may have left its phase open."""
         self.store.faults.report("integration", message)
-        for phase in (COMMUNICATION, BACKWARD, FORWARD, OPTIMIZER, DATA):
-            self.leave(phase)
+        for phase in (WAITING, BACKWARD, FORWARD, OPTIMIZER, DATA):
+            self.timeline.leave(phase)
 
     def joining_group(self) -> None:
         self._training()
 
     def batch_requested(self, epoch: Epoch | None) -> bool:
-        if self.timeline.in_tracked_data() or not self.timeline.claim(OPENS_PHASE):
+        if not self.timeline.takes_probes():
             return False
         if epoch and self.driver is self.finder:
             if self not in epoch.feeds:
                 epoch.feeds[self] = self.finder.found_feed(epoch.loader, epoch.made, epoch.set_up)
             epoch.feeds[self].requested()
-        self.enter(DATA)
+        self.timeline.enter(DATA)
         return True
 
     def batch_arrived(self, epoch: Epoch | None, batch: object) -> None:
-        self.leave(DATA)
+        self.timeline.leave(DATA)
         if epoch and (feed := epoch.feeds.get(self)):
             feed.fetched(batch, epoch.size)
 
     def forward_began(self, module: Any, args: Args, kwargs: Kwargs, outermost: bool) -> Any:
-        if self.timeline.in_tracked_data() or not self.timeline.claim(OPENS_PHASE):
+        if not self.timeline.takes_probes():
             return None
         module, trains = unwrapped(module), torch.is_grad_enabled()
         evaluates = False
@@ -173,7 +161,7 @@ class Monitor:
             return None
         if model and model.on_call:
             model.on_call(module, args, kwargs)
-        self.enter(FORWARD)
+        self.timeline.enter(FORWARD)
         if model:
             model.open = True
         timed = model and trains and self.timeline.phase == FORWARD
@@ -181,62 +169,58 @@ class Monitor:
 
     def forward_ended(self, call: Any, result: object) -> None:
         model, started, evaluates = call
-        self.leave(FORWARD)
+        self.timeline.leave(FORWARD)
         if model:
             model.open = False
             if started is not None and result is not RAISED:
                 self.forward_times.ran(model, started)
         if evaluates:
             self.finder.evaluated()
-        if self._polls:
+        if self._polls and self.timeline.since >= self._polls.next_tick:
             self._polls.tick(self.timeline.since)
 
     def backward_began(self, loss: Any, trains: bool) -> None:
         if self.timeline.claim(RUNS_BACKWARD if trains else OPENS_PHASE):
             if trains:
-                self._training()
-                self.timeline.end_startup()
-                device = getattr(loss, "device", None)
-                self.forward_times.backward(device and device.type)
-                gpu = device if device and device.type == "cuda" else None
-                if gpu and gpu != self._gpu:
-                    self._device_timer.name(gpu)
-                self._gpu = gpu
+                if self.on_training:
+                    self._training()
+                if (device := getattr(loss, "device", None)) != self._device:
+                    self._runs_on(device)
+                self.forward_times.backward()
                 # A pipeline stage starts from its activations, which are no loss.
                 self.driver.backward(loss if device and loss.numel() == 1 else None)
-            self.enter(BACKWARD)
+            self.timeline.enter(BACKWARD)
 
     def gradients_awaited(self) -> None:
-        self._waits += 1
-        self.timeline.enter_from_any_thread(COMMUNICATION)
-        self._device_timer.mark()
+        self.timeline.enter_from_any_thread(WAITING)
 
     def backward_ended(self, *, waited: bool, trains: bool) -> None:
         if self.timeline.is_training_thread():
             if waited:
-                self.leave(COMMUNICATION)
-            self.leave(BACKWARD)
+                self.timeline.leave(WAITING)
+            self.timeline.leave(BACKWARD)
             if trains and self.driver is self.finder:
                 self.finder.backward_ended(within_optimizer=bool(self._stepping))
             # A compiled optimiser is never seen, and then each backward pass ends a step.
             self._updated |= trains and not self._had_optimizer
-            if self._polls:
+            if self._polls and self.timeline.since >= self._polls.next_tick:
                 self._polls.tick(self.timeline.since)
 
     def optimizer_began(self, optimizer: object) -> None:
         if self.timeline.claim(RUNS_BACKWARD):
-            self._training()
+            if self.on_training:
+                self._training()
             if id(optimizer) in self._stepping:  # its last step raised, or calls its base class's
                 self._stepping.remove(id(optimizer))
-                self.leave(OPTIMIZER)
+                self.timeline.leave(OPTIMIZER)
             self.finder.evaluation.end()
             self._stepping.append(id(optimizer))
-            self.enter(OPTIMIZER)
+            self.timeline.enter(OPTIMIZER)
 
     def optimizer_ended(self, optimizer: Any) -> None:
         if self.timeline.is_training_thread() and id(optimizer) in self._stepping:
             self._stepping.remove(id(optimizer))
-            self.leave(OPTIMIZER)
+            self.timeline.leave(OPTIMIZER)
             self._had_optimizer = self._updated = True
             if not self._stepping:
                 self.driver.updated(optimizer)
@@ -245,6 +229,13 @@ class Monitor:
         # The norm of sharded gradients is itself sharded, and would need a collective.
         if self.timeline.is_training_thread() and type(norm) is torch.Tensor:
             self.driver.clipped(norm)
+
+    def _runs_on(self, device: Any) -> None:
+        self.timeline.end_startup()
+        self._device, self.forward_times.device = device, device and device.type
+        self._gpu = device if self.forward_times.device == "cuda" else None
+        if self._gpu:
+            self._device_timer.name(device)
 
     def _training(self) -> None:
         if self.on_training:

@@ -41,6 +41,7 @@ class Probe:
         self._complain = complain
         self._undo: list[Callable[[], None]] = []
         self._awaited = self._installed = False
+        self._absorb: Callable[[Exception], Any] = self._fail_unless_passing
 
     def turn_on(self) -> None:
         self.on = True
@@ -99,12 +100,18 @@ class Probe:
         self.replace(owner, name, type("Wrapped", (), {"__get__": skip_frame(get)})())
 
     def wrapper(self, original: Any, before: Before, after: After | None) -> Callable[..., Any]:
-        before, after = self.guard(before), self.guard(after or _nothing)
+        before, after = never_compiled(before), never_compiled(after or _nothing)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             # While Dynamo traces, this is all that it sees, so the graph is the same.
-            if is_dynamo_compiling() or (token := before(args, kwargs)) is None:
+            if is_dynamo_compiling() or not self.on:
+                return original(*args, **kwargs)
+            try:
+                token = before(args, kwargs)
+            except Exception as error:  # noqa: BLE001
+                token = self._absorb(error)
+            if token is None:
                 return original(*args, **kwargs)
             result = RAISED
             try:
@@ -113,31 +120,36 @@ class Probe:
                 result = EXHAUSTED
                 raise
             finally:
-                after(token, result)
+                try:
+                    after(token, result)
+                except Exception as error:  # noqa: BLE001
+                    self._absorb(error)
             return result
 
         return skip_frame(wrapper)
 
-    def guard(self, action: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-        """`action` as a hook, which never raises and is never compiled."""
+    def hook(self, action: Callable[[Any], object]) -> Callable[..., None]:
+        """`action` as a hook of one argument, which never raises and is never compiled."""
 
-        def guarded(first: Any = None, second: Any = None, *_: object) -> Any:
-            if is_dynamo_compiling() or not self.on:
-                return None
-            try:
-                return action(first, second)
-            except RecursionError:
-                return None  # the job's depth at this moment, not a fault that will last
-            except Exception as error:  # noqa: BLE001
-                return self.fail(error)
+        def hook(first: Any = None, *_: object) -> None:
+            if not is_dynamo_compiling() and self.on:
+                try:
+                    action(first)
+                except Exception as error:  # noqa: BLE001
+                    self._absorb(error)
 
-        return never_compiled(guarded)
+        return never_compiled(hook)
+
+    def _fail_unless_passing(self, error: Exception) -> Any:
+        if not isinstance(error, RecursionError | MemoryError):  # the job's state at this moment
+            self.fail(error)
 
     def _imported(self) -> None:
         self._awaited = False
         if self.on:
             self._installed = True
             try:
+                self._absorb = never_compiled(self._fail_unless_passing)
                 self._install(self, sys.modules[self._module])
             except Exception as error:  # noqa: BLE001 (another version of the framework)
                 self.fail(error)

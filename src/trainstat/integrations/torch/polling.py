@@ -24,7 +24,7 @@ class Polls:
         self, store: Store, alive: Callable[[], bool], waiting: Callable[[], bool]
     ) -> None:
         self._store, self._alive, self._timeline = store, alive, store.part(Timeline)
-        self._next_tick = 0.0
+        self.next_tick = 0.0
         self.in_background: list[Callable[[], object]] = [
             _Poll(store, alive, "torch.compile", Compiler().read),
             _Poll(store, alive, "the sequence of collectives", collectives.sequence),
@@ -39,8 +39,8 @@ class Polls:
         store.refreshers.append(self._refresh)
 
     def tick(self, now: float) -> None:
-        if now >= self._next_tick and self._refresh():
-            self._next_tick = now + INTERVAL
+        if now >= self.next_tick and self._refresh():
+            self.next_tick = now + INTERVAL
 
     def _refresh(self) -> Any:
         # During a backward pass, autograd's threads allocate.

@@ -62,7 +62,7 @@ def as_phase(
 
     def after(token: object, result: object) -> None:
         for monitor in monitors:
-            monitor.leave(phase)
+            monitor.timeline.leave(phase)
 
     return before, after
 

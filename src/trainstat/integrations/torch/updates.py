@@ -4,7 +4,8 @@ from typing import Any
 
 from trainstat import catalog
 from trainstat.integrations.torch.feed import TRAIN
-from trainstat.store.store import Store
+from trainstat.model.values import Changes
+from trainstat.store.store import RANK, Store
 from trainstat.tracking.scalars import Scalars
 
 _MAX_LOSSES = 4  # in one step
@@ -19,10 +20,13 @@ class Updates:
 
     def __init__(self, store: Store) -> None:
         self.count = 0
+        self.overruled = False  # by a framework, which counts steps itself
         self._store, self._scalars = store, store.part(Scalars)
         self._optimizers: set[int] = set()  # those that have stepped in this update
         self._losses = 0
-        self._shown: str | None = None  # the name under which the count stands
+        self._name = ""
+        self._rate: object = None
+        store.sources.append(self._read)
         self._logged: set[str] = set()
 
     def new_batch(self) -> None:
@@ -43,14 +47,19 @@ class Updates:
         if first:
             self._optimizers.clear()
             self.count += 1
-            shown = None if self._scalars.users_progress else name
-            if self._shown not in (None, shown, *self._scalars.users_progress):
-                self._store.update(self._shown, {catalog.GLOBAL_STEP: None})  # type: ignore[arg-type]
-            self._shown = shown
-            if shown:
-                self._store.update(shown, {catalog.GLOBAL_STEP: self.count})
+            self._name, self.overruled = name, False
         self._optimizers.add(id(optimizer))
         return first
+
+    def rate(self, optimizer: Any) -> None:
+        rate = learning_rate(optimizer)
+        if rate is not None and not (type(rate) is float and rate == self._rate):
+            self._rate = rate if type(rate) is float else None
+            self.log("lr", rate)
+
+    def _read(self) -> tuple[str, Changes]:
+        ours = self.count and not self._scalars.users_progress and not self.overruled
+        return (self._name, {catalog.GLOBAL_STEP: self.count}) if ours else (RANK, {})
 
     def log(self, key: str, value: Any) -> None:
         scalars = self._scalars
@@ -59,5 +68,6 @@ class Updates:
             scalars.put(TRAIN, key, value)
         elif key in self._logged:  # the first step came before the program's first `log`
             self._logged.clear()
+            self._rate = None
             if TRAIN not in scalars.users_names:
                 self._store.channels["scalars"].pop(TRAIN, None)

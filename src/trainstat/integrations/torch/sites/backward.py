@@ -7,7 +7,7 @@ import torch
 
 from trainstat.integrations.torch.patching import Args, Kwargs, Probe
 from trainstat.integrations.torch.probes import as_phase, declare, monitors, thread
-from trainstat.tracking.timeline import BACKWARD, COMMUNICATION, COMPILE
+from trainstat.tracking.timeline import BACKWARD, COMPILE, WAITING
 
 
 class _Coming:
@@ -25,9 +25,9 @@ def _engine(probe: Probe, _: object) -> None:
 
     # Final callbacks run in order. One that is queued from the loss comes before DDP's, which
     # waits for the other ranks' gradients.
-    last = probe.guard(own_work_done)
+    last = probe.hook(own_work_done)
     engine: Any = torch.autograd.Variable._execution_engine
-    first = probe.guard(lambda *_: engine.queue_callback(last))
+    first = probe.hook(lambda *_: engine.queue_callback(last))
 
     def before(args: Args, kwargs: Kwargs) -> Any:
         inside = thread.inside
@@ -85,4 +85,4 @@ def _ddp(probe: Probe, distributed: Any) -> None:
 
     if distributed.is_available():
         # DDP calls this before each forward pass. Once, it agrees on buckets with the other ranks.
-        probe.wrap_native(distributed.Reducer, "_rebuild_buckets", *as_phase(COMMUNICATION, used))
+        probe.wrap_native(distributed.Reducer, "_rebuild_buckets", *as_phase(WAITING, used))

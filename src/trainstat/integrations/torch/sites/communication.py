@@ -6,7 +6,7 @@ from typing import Any
 from trainstat.integrations.torch.patching import Args, Kwargs, Probe
 from trainstat.integrations.torch.probes import as_phase, declare, monitors
 from trainstat.runtime import ending
-from trainstat.tracking.timeline import COMMUNICATION
+from trainstat.tracking.timeline import WAITING
 
 # Within these, NCCL queues a blocking collective on the caller's stream. No `wait` follows.
 _COLLECTIVES = (
@@ -20,13 +20,13 @@ _COLLECTIVES = (
 def _collectives(probe: Probe, distributed: Any) -> None:
     if not distributed.is_available():
         return
-    waiting = as_phase(COMMUNICATION)
+    waiting = as_phase(WAITING)
     probe.wrap_native(distributed.Work, "wait", *waiting)
     for name in _COLLECTIVES:
         if name in vars(distributed.ProcessGroup):
             probe.wrap_native(distributed.ProcessGroup, name, *waiting)
     for name in ("send", "recv"):
-        probe.wrap_native(distributed.ProcessGroup, name, *as_phase(COMMUNICATION, _note_pipeline))
+        probe.wrap_native(distributed.ProcessGroup, name, *as_phase(WAITING, _note_pipeline))
     # DDP's own, which wait in C++.
     probe.wrap(distributed, "_broadcast_coalesced", *waiting)
     probe.wrap(distributed, "_verify_params_across_processes", *waiting)
@@ -40,8 +40,8 @@ def _note_pipeline(args: Args, kwargs: Kwargs) -> bool:
 
 @declare("waiting in DTensor's collectives", "torch.distributed._functional_collectives")
 def _functional(probe: Probe, module: Any) -> None:
-    probe.wrap(module, "AsyncCollectiveTensor.trigger_wait", *as_phase(COMMUNICATION))
-    probe.wrap(module, "AsyncCollectiveTensor.wait", *as_phase(COMMUNICATION))
+    probe.wrap(module, "AsyncCollectiveTensor.trigger_wait", *as_phase(WAITING))
+    probe.wrap(module, "AsyncCollectiveTensor.wait", *as_phase(WAITING))
 
 
 @declare("process groups", "torch.distributed")
@@ -58,11 +58,11 @@ def _groups(probe: Probe, distributed: Any) -> None:
     if distributed.is_available():
         c10d = distributed.distributed_c10d
         for name, halves in (
-            ("init_process_group", as_phase(COMMUNICATION, joining)),
+            ("init_process_group", as_phase(WAITING, joining)),
             ("destroy_process_group", (leaving, None)),
         ):
             wrapper = probe.wrapper(getattr(c10d, name), *halves)
             probe.replace(c10d, name, wrapper)
             probe.replace(distributed, name, wrapper)
         # Beneath `new_group`, which waits until all members have come.
-        probe.wrap(c10d, "_new_process_group_helper", *as_phase(COMMUNICATION))
+        probe.wrap(c10d, "_new_process_group_helper", *as_phase(WAITING))

@@ -56,9 +56,9 @@ def waited(token: Any, batch: object) -> None:
 
 def _drawing(args: Args, kwargs: Kwargs) -> Any:
     attributes = args[0].__dict__
-    if not attributes.get(_ATTRIBUTE):  # a subclass of DataLoader made this iterator
-        attributes[_ATTRIBUTE] = Epoch(None, 0.0)
-    return waiting(args, kwargs, attributes[_ATTRIBUTE])
+    if not (epoch := attributes.get(_ATTRIBUTE)):  # a subclass of DataLoader made this iterator
+        epoch = attributes[_ATTRIBUTE] = Epoch(None, 0.0)
+    return waiting(args, kwargs, epoch)
 
 
 @declare("DataLoaders", "torch.utils.data.dataloader")

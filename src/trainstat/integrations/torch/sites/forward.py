@@ -16,12 +16,15 @@ from trainstat.tracking.timeline import FORWARD
 watched: set[int] = set()
 
 
-def began(module: Any, args: Args, kwargs: Kwargs) -> Any:
+def began(args: Args, kwargs: Kwargs) -> Any:
+    """The first of `args` is the module."""
     inside = thread.inside
     # `torch.export` calls modules too, on fake tensors.
-    if inside not in (None, FORWARD) or not monitors or torch.compiler.is_compiling():
+    if (inside and inside != FORWARD) or torch.compiler.is_compiling():
         return None
-    calls = [(each, each.forward_began(module, args, kwargs, not inside)) for each in monitors]
+    calls = []
+    for monitor in monitors:
+        calls.append((monitor, monitor.forward_began(args[0], args[1:], kwargs, not inside)))
     thread.inside = FORWARD
     return inside, calls
 
@@ -36,7 +39,7 @@ def ended(token: Any, result: object) -> None:
 @declare("forward passes", "torch")
 def _modules(probe: Probe, _: object) -> None:
     original = torch.nn.Module.__call__
-    measured = probe.wrapper(original, lambda args, kwargs: began(args[0], args[1:], kwargs), ended)
+    measured = probe.wrapper(original, began, ended)
 
     # Runs for every layer, so inner calls take the shortest way.
     @functools.wraps(original)

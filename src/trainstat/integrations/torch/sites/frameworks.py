@@ -19,7 +19,7 @@ def _lightning(probe: Probe, package: Any) -> None:
 
     # Lightning calls `training_step` and not the module, and does so within the optimiser's step.
     def step(args: Args, kwargs: Kwargs) -> Any:
-        return forward.began(args[0].lightning_module, args[1:], kwargs)
+        return forward.began((args[0].lightning_module, *args[1:]), kwargs)
 
     probe.wrap(package, "strategies.Strategy.training_step", step, forward.ended)
 

@@ -9,16 +9,16 @@ from trainstat.tracking.timeline import COMPILE
 
 @declare("optimiser steps", "torch.optim.optimizer")
 def _steps(probe: Probe, module: Any) -> None:
-    def before(optimizer: object, _: object) -> None:
+    def before(optimizer: object) -> None:
         for monitor in monitors if thread.inside != COMPILE else ():
             monitor.optimizer_began(optimizer)
 
-    def after(optimizer: object, _: object) -> None:
+    def after(optimizer: object) -> None:
         for monitor in monitors if thread.inside != COMPILE else ():
             monitor.optimizer_ended(optimizer)
 
-    probe.on_removal(module.register_optimizer_step_pre_hook(probe.guard(before)).remove)
-    probe.on_removal(module.register_optimizer_step_post_hook(probe.guard(after)).remove)
+    probe.on_removal(module.register_optimizer_step_pre_hook(probe.hook(before)).remove)
+    probe.on_removal(module.register_optimizer_step_post_hook(probe.hook(after)).remove)
 
 
 @declare("the gradient norm", "torch.nn.utils")
