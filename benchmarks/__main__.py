@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-PARTS = ("recording", "scraping", "scan", "training", "footprint", "growth", "cluster")
+PARTS = ("recording", "scraping", "scan", "training", "accuracy", "footprint", "growth", "cluster")
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(PARTS)}")

@@ -3,11 +3,20 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
 from tests.support import ROOT
 from tests.support.scrape import scrape
+
+TRAIN = """
+import sys, torch
+model = torch.nn.Linear(3, 1)
+for batch in torch.utils.data.DataLoader(torch.ones(10, 3), 4):
+    model(batch).sum().backward()
+print(sys.modules["trainstat"].__file__)
+"""
 
 
 def run(*command, cwd, check=True):
@@ -32,7 +41,8 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_demo_runs_once_installed(source, tmp_path, port):
+def test_the_demo_and_a_pytorch_job_run_once_installed(source, tmp_path, port, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     (tmp_path / "source").mkdir()
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     install = (sys.executable, "-m", "pip", "--python", "venv", "install", "--no-compile")
@@ -47,3 +57,16 @@ def test_the_demo_runs_once_installed(source, tmp_path, port):
     assert "epoch   1" in run(*demo, cwd=tmp_path).stdout
     assert scrape(port).states(run="demo") == {"0": "finished"}
     assert list(tmp_path.glob("venv/lib/*/site-packages/trainstat/py.typed"))
+
+    # PyTorch is borrowed from this environment. A plain path does not bring its trainstat along.
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    prefix = {
+        "by-run": (tmp_path / "venv/bin/trainstat", "run", "--"),
+        "by-variable": ("env", "TRAINSTAT_INSTRUMENT=1"),
+    }
+    for name, command in prefix.items():
+        program = tmp_path / "venv/bin/python", "-c", TRAIN
+        done = run("env", f"TRAINSTAT_RUN={name}", *command, *program, cwd=tmp_path)
+        assert done.stdout.startswith(str(packages))
+        assert scrape(port).value("training_samples_total", run=name) == 10

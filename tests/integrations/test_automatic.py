@@ -79,6 +79,8 @@ def test_results_are_identical_and_samples_exact(name, tmp_path, port, monkeypat
         assert found.value("training_global_step", **rank) > 0
         assert found.value("training_forward_duration_seconds_count", **rank) > 0
         assert found.value("gc_pause_seconds_count", **rank) is not None
+        compiled = result.get("graphs", {}).get("frames", {}).get("total")
+        assert found.value("compile_runs_total", **rank) == compiled
         phases = found.by("phase", "rank_phase_seconds_total", **rank)
         assert phases.keys() >= {"startup", "forward", "backward", "optimizer", "other"}
         assert ("evaluation" in phases) == ("eval" in result["samples"])

@@ -22,6 +22,21 @@ def age() -> float:
     return max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0.0)
 
 
+def raise_if_from_signal_handler(error: BaseException) -> None:
+    """A handler runs within whatever code is running, and what it raises belongs to the job.
+
+    It is known by its argument, which is the frame that it interrupted.
+    """
+    traceback = error.__traceback__
+    while traceback and (traceback := traceback.tb_next):
+        frame = traceback.tb_frame
+        for value in frame.f_locals.values():
+            if frame.f_back and any(
+                each is frame.f_back for each in (value if type(value) is tuple else [value])
+            ):
+                raise error
+
+
 def is_worker() -> bool:
     """Whether `multiprocessing` started this process."""
     module = sys.modules.get("multiprocessing.process")

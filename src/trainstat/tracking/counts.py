@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from trainstat.runtime import process
 from trainstat.stats import as_count
 from trainstat.store.store import Store
 from trainstat.tracking.batch_size import Ambiguous, BatchSize
@@ -29,8 +30,8 @@ class Counts:
                 x, y = batch
                 if (count := x.shape[0]) == y.shape[0] and type(count) is int:
                     return count, None
-            except Exception:  # noqa: BLE001 (any other form is dealt with below)
-                pass
+            except Exception as error:  # noqa: BLE001
+                process.raise_if_from_signal_handler(error)  # any other form is dealt with below
         tokens = None if self.tokens is None else self._count(self.tokens, batch, "tokens")
         if self.samples is not None:
             return self._count(self.samples, batch, "samples"), tokens
@@ -49,6 +50,7 @@ class Counts:
             return None
 
     def _complain(self, field: str, error: Exception) -> None:
+        process.raise_if_from_signal_handler(error)
         if not isinstance(error, Ambiguous):
             self._store.faults.count("integration")
         self._store.faults.warn(

@@ -35,8 +35,8 @@ class Scalars:
                     break
             else:
                 return add(copy)
-        except Exception:  # noqa: BLE001 (whatever is wrong is named below)
-            pass
+        except Exception as error:  # noqa: BLE001 (whatever is wrong is named below)
+            process.raise_if_from_signal_handler(error)
         try:
             name, items = as_label(name, "name"), [*values.items()]
         except Exception as error:  # noqa: BLE001
@@ -60,6 +60,7 @@ class Scalars:
             channel = self._store.channel("scalars", name)
             self.read(value, lambda number: channel.add({key: number * scale}))
         except Exception as error:  # noqa: BLE001 (the value's own class may raise anything)
+            process.raise_if_from_signal_handler(error)
             message = f"cannot log {key!r:.80}: {error}"
             self._store.faults.report("integration", message, key=("log", repr(key)))
             return False

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import signal
 from contextlib import nullcontext
 
 import pytest
@@ -195,3 +196,19 @@ assert state() == before
 """
     )
     assert (job.end(), job.warnings()) == (0, [])
+
+
+def test_what_a_signal_handler_raises_within_a_probe_reaches_the_job(parts, monkeypatch, warnings):
+    def handler(*_):
+        raise TimeoutError
+
+    model = instrument(parts.model())
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitor, "forward_ended", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        previous = signal.signal(signal.SIGUSR1, handler)
+        with pytest.raises(TimeoutError):
+            model(torch.ones(2, 3))
+        signal.signal(signal.SIGUSR1, previous)
+    model(torch.ones(2, 3))
+    parts.spend("other")
+    assert (phases(), warnings()) == ({"forward": 20, "startup": SECONDS["other"]}, [])

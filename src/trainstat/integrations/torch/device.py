@@ -8,7 +8,7 @@ import torch
 
 from trainstat import catalog
 from trainstat.model.values import Labelled
-from trainstat.runtime import clock
+from trainstat.runtime import clock, process
 from trainstat.store.store import RANK, Store
 from trainstat.tracking import cuda_events
 from trainstat.tracking.timeline import BACKWARD, COMMUNICATION, FORWARD, OPTIMIZER, Timeline
@@ -62,6 +62,7 @@ class DeviceTimer:
             event = cuda_events.record(self._device, self._stream)
             self._marks.append((event, self._timeline.phase))
         except Exception as error:  # noqa: BLE001 (after a CUDA error, every call raises)
+            process.raise_if_from_signal_handler(error)
             self._drop()
             self._store.faults.report("integration", f"cannot time the GPU: {error!r}", "gpu")
 

@@ -12,7 +12,7 @@ from trainstat.integrations.torch.forward import ForwardTimes
 from trainstat.integrations.torch.loaderless import Loaderless, is_model
 from trainstat.integrations.torch.patching import Args, Kwargs
 from trainstat.integrations.torch.updates import Updates
-from trainstat.runtime import clock
+from trainstat.runtime import clock, process
 from trainstat.store.store import Store
 from trainstat.tracking.batch_size import BatchSize
 from trainstat.tracking.stopwatch import Stopwatch
@@ -82,6 +82,7 @@ class LoopFinder:
         try:
             return size.count(batch) if self.automatic else None
         except Exception as error:  # noqa: BLE001 (the user's batch class)
+            process.raise_if_from_signal_handler(error)
             return str(error)
 
     def requested(self, feed: Feed) -> None:

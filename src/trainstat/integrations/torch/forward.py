@@ -57,6 +57,10 @@ class ForwardTimes:
         model = self._models.get(id(module))
         return model if model and model.module() is module else None
 
+    def close_all(self) -> None:
+        for model in self._models.values():
+            model.open = False
+
     def is_empty(self) -> bool:
         for model in self._models.values():  # noqa: SIM110 (it runs at every step)
             if model.module() is not None:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from trainstat.integrations.torch import probes, sites  # noqa: F401 (`sites` declares the probes)
+from trainstat.integrations.torch.compiler import Compiler
 from trainstat.integrations.torch.device import DeviceTimer
 from trainstat.integrations.torch.finder import LoopFinder
 from trainstat.integrations.torch.forward import ForwardTimes, unwrapped
@@ -75,6 +76,7 @@ class Monitor:
         self.driver: Any = self.finder
         self.on_training: Callable[[], None] | None = None  # called at the first sign of it
         self._device_timer = DeviceTimer(store, self.timeline, self.forward_times.observe)
+        self._compiler = Compiler()  # now, since a program compiles before it first trains
         self._polls: Polls | None = None
         self._collector: CycleCollector | None = None
         self._device: Any = None  # where the loss is
@@ -90,7 +92,7 @@ class Monitor:
     def wake(self) -> None:
         """Start what costs a thread or time in the background. Until now only the probes ran."""
         if self._polls is None:
-            self._polls = Polls(self.store, self.alive, self.timeline.is_waiting)
+            self._polls = Polls(self.store, self.alive, self._compiler)
             self._polls.on_training_thread += [self.scalars.collect, self._device_timer.collect]
             self.timeline.on_step = self._polls.tick
             try:
@@ -119,9 +121,8 @@ class Monitor:
             self.finder.evaluation.end()
         self.timeline.enter(phase)
 
-    def probe_failed(self, message: str) -> None:
-        """The probe may have left its phase open."""
-        self.store.faults.report("integration", message)
+    def leave_probes(self) -> None:
+        self.forward_times.close_all()
         for phase in (WAITING, BACKWARD, FORWARD, OPTIMIZER, DATA):
             self.timeline.leave(phase)
 

@@ -11,6 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from trainstat.integrations.torch.dynamo import has_compiled, never_compiled, skip_frame
+from trainstat.runtime import process
 from trainstat.runtime.imports import when_imported
 
 Args = tuple[Any, ...]
@@ -35,10 +36,12 @@ class Probe:
         module: str,
         install: Callable[["Probe", Any], None],
         complain: Callable[[str], None],
+        recover: Callable[[], None],
     ) -> None:
         self.on = False
         self._subject, self._module, self._install = subject, module, install
         self._complain = complain
+        self._recover = recover  # closes the phases that an interrupted probe has left open
         self._undo: list[Callable[[], None]] = []
         self._awaited = self._installed = False
         self._absorb: Callable[[Exception], Any] = self._fail_unless_passing
@@ -141,6 +144,8 @@ class Probe:
         return never_compiled(hook)
 
     def _fail_unless_passing(self, error: Exception) -> Any:
+        self._recover()
+        process.raise_if_from_signal_handler(error)
         if not isinstance(error, RecursionError | MemoryError):  # the job's state at this moment
             self.fail(error)
 

@@ -9,6 +9,7 @@ from trainstat.integrations.torch import collectives, probes
 from trainstat.integrations.torch.allocator import Allocator
 from trainstat.integrations.torch.compiler import Compiler
 from trainstat.model.values import Changes
+from trainstat.runtime import process
 from trainstat.stats import MemoryPoolStats
 from trainstat.store.store import Store
 from trainstat.tracking.timeline import BACKWARD, Timeline
@@ -20,15 +21,14 @@ Source = Callable[[], Iterable[tuple[str, MemoryPoolStats | Changes]]]
 
 
 class Polls:
-    def __init__(
-        self, store: Store, alive: Callable[[], bool], waiting: Callable[[], bool]
-    ) -> None:
+    def __init__(self, store: Store, alive: Callable[[], bool], compiler: Compiler) -> None:
         self._store, self._alive, self._timeline = store, alive, store.part(Timeline)
         self.next_tick = 0.0
+        pending = collectives.Pending(self._timeline.is_waiting)
         self.in_background: list[Callable[[], object]] = [
-            _Poll(store, alive, "torch.compile", Compiler().read),
+            _Poll(store, alive, "torch.compile", compiler.read),
             _Poll(store, alive, "the sequence of collectives", collectives.sequence),
-            _Poll(store, alive, "pending collectives", collectives.Pending(waiting).read),
+            _Poll(store, alive, "pending collectives", pending.read),
         ]
         # `memory_stats` holds the GIL while it waits for the allocator's mutex, and a custom
         # allocator takes the GIL under that mutex. From another thread, that can deadlock.
@@ -50,6 +50,7 @@ class Polls:
             try:
                 poll()
             except Exception as error:  # noqa: BLE001 (after a CUDA error, every call raises)
+                process.raise_if_from_signal_handler(error)
                 self._store.faults.report("integration", f"cannot read the GPU: {error!r}", "gpu")
         return True
 
@@ -71,6 +72,7 @@ class _Poll:
         try:
             readings = list(self._read())
         except Exception as error:  # noqa: BLE001 (another version of torch)
+            process.raise_if_from_signal_handler(error)
             message = f"cannot measure {self._subject} in torch {torch.__version__}: {error!r}"
             if self._alive():
                 store.faults.report("integration", message, key=self._subject)

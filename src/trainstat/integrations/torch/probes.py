@@ -27,7 +27,7 @@ def declare(subject: str, module: str) -> Callable[[Callable[[Probe, Any], None]
     """Decorates the function that wraps parts of `module`."""
 
     def add(install: Callable[[Probe, Any], None]) -> None:
-        probe = _probes[subject, module] = Probe(subject, module, install, _complain)
+        probe = _probes[subject, module] = Probe(subject, module, install, _complain, _recover)
         if monitors:
             probe.turn_on()
 
@@ -68,9 +68,14 @@ def as_phase(
 
 
 def _complain(message: str) -> None:
+    for monitor in monitors:
+        monitor.store.faults.report("integration", message)
+
+
+def _recover() -> None:
     thread.inside = None
     for monitor in monitors:
-        monitor.probe_failed(message)
+        monitor.leave_probes()
 
 
 def _forget_in_child() -> None:
