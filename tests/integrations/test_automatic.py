@@ -13,7 +13,7 @@ from tests.support import free_port, wait_for
 from tests.support.scrape import scrape
 
 PROGRAMS = Path(__file__).with_name("programs")
-RUN = [sys.executable, "-m", "trainstat", "run", "--"]
+RUN = [sys.executable, "-m", "trainstat", "run", "--quiet", "--"]
 TORCHRUN = "$PY -m torch.distributed.run --master-addr 127.0.0.1 --master-port $MASTER_PORT"
 ACCELERATE = "$PY -m accelerate.commands.launch --main_process_ip 127.0.0.1"
 
