@@ -90,7 +90,8 @@ def test_a_program_that_only_prints_gets_its_status(jobs, port):
     assert scrape(port).by("detail", "rank_exit_info", reason="signal") == {"SIGKILL": 1}
 
 
-def test_every_rank_of_the_largest_job_lingers(jobs, port):
+def test_every_rank_of_the_largest_job_lingers(jobs, port, monkeypatch):
+    monkeypatch.setenv("TRAINSTAT_LINGER", "600")
     job = run(jobs, f"for rank in range(256): print(f'{{rank}}:', {GC!r})")
     job.process.communicate(timeout=300)
     assert scrape(port).states() == {str(rank): "finished" for rank in range(256)}

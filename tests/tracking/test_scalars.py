@@ -1,5 +1,7 @@
 import math
+import sys
 from fractions import Fraction
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -95,3 +97,12 @@ def test_ranks_per_sample_come_from_the_call_or_else_the_variable(monkeypatch):
             assert collect().value("training_samples_total") == 8
     with pytest.raises(ValueError, match="1 or more"):
         trainstat.ranks_per_sample(0)
+
+
+def test_a_torch_that_is_half_imported_is_no_obstacle(monkeypatch, caplog):
+    for name in ("torch", "torch.compiler"):
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
+    with trainstat.phase("data"):
+        log({"loss": 1})
+        progress(2)
+    assert (scalars(), steps(), caplog.messages) == ({"loss": 1}, [2, None], [])

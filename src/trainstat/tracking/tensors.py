@@ -15,13 +15,13 @@ _free_slots = list(range(_SLOTS))
 
 def is_being_compiled() -> bool:
     """True while `torch.compile` traces the caller, which must then add nothing to the graph."""
-    compiler = sys.modules.get("torch.compiler")
-    return compiler is not None and compiler.is_dynamo_compiling()
+    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None)
+    return is_compiling is not None and bool(is_compiling())
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    kind = getattr(sys.modules.get("torch"), "Tensor", None)  # torch may be half imported
+    return isinstance(kind, type) and isinstance(value, kind)
 
 
 class TensorReader:
