@@ -57,6 +57,7 @@ generate: .venv/.dev  ## Rewrite the metrics page, the dashboards and the Promet
 # Tests that need a program which cannot be had here skip, and say which.
 tools:
 	-scripts/fetch-tools .tools
+	-scripts/fetch-tools .tools/sid sid promtool
 	-test -d .tools/conda/bin || micromamba create -qy -p .tools/conda -c conda-forge $(CONDA_TOOLS)
 
 $(BIN)/python:
