@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 PARTS = ("recording", "scraping", "scan", "training", "accuracy", "footprint", "growth", "cluster")
+PARTS += ("rules",)
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(PARTS)}")

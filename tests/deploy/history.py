@@ -4,13 +4,21 @@ A value is a number or a function of the time, such as `steps(2, (30, 40))`: 2, 
 """
 
 import json
+import os
 import re
 import subprocess
+from collections import defaultdict
 
-from tests.deploy.rules import ALERTS, GROUPS, RULES
-from tests.support import tool
+from tests.deploy.rules import ALERTS, rules_behind
+from tests.support import ROOT, tool
 
-TICK = 5  # seconds; scrapes and evaluations come every third tick, not always the same one
+PROMTOOL_3 = str(ROOT / ".tools/sid/usr/bin/promtool")
+TICK = 5  # seconds; scrapes and evaluations come on ticks, not always the same ones
+# How a run's series reach Prometheus, and every how many seconds.
+SCRAPED, PUSHED, BOTH = ("scraped",), ("pushed",), ("scraped", "pushed")
+SETUPS = [(SCRAPED, 15), (PUSHED, 15), (PUSHED, 60), (SCRAPED, 60), (BOTH, 30)]
+_THRIFTY = {"GOGC": "400", "GOMAXPROCS": "1"}  # promtool then needs much less CPU
+_WHICH = "count by (alertname, run, rank) "  # so that a failure tells what fired
 
 
 def steps(first, *changes):
@@ -26,33 +34,51 @@ def at(value, t):
 
 
 class History:
-    """What Prometheus stored about run "r" in `minutes`, by scraping or from pushes."""
+    """What Prometheus stored about run "r" in `minutes`.
 
-    def __init__(self, folder, pushed, minutes=60):
-        self.folder, self.pushed, self.minutes = folder, pushed, minutes
-        self.series = []
+    Everything is played once for each set-up, as a run of its own. Prometheus 3 and 2 take the
+    set-ups in turn; under EVERY_SETUP=1, which takes twice as long, each judges all of them.
+    """
+
+    def __init__(self, folder, setups=SETUPS, minutes=60, evaluation=30):
+        self.folder, self.setups, self.minutes = folder, setups, minutes
+        self.evaluation, self.series = evaluation, defaultdict(dict)
 
     def _times(self):
         return [tick * TICK / 60 for tick in range(self.minutes * 60 // TICK + 1)]
 
-    def gauge(self, metric, value, *, gaps=(), phase=0, every=15, **labels):
-        """Add a series, sampled `phase` seconds after each evaluation but not in (start, end) gaps.
+    def gauge(self, metric, value, *, gaps=(), phase=0, only=None, run="r", more=(), **labels):
+        """Add a series, sampled `phase` seconds into each interval but not in (start, end) gaps.
 
-        A value of None is absent. So is a label of None.
+        A value of None is absent. So is a label of None. `only` limits the series to one route.
+        `more` holds labels that are named like one of these arguments.
         """
-        values = []
-        for tick, t in enumerate(self._times()):
-            if tick * TICK % every != phase:
-                values.append("_")
-            elif any(start <= t < end for start, end in gaps) or (now := at(value, t)) is None:
-                values.append("_" if self.pushed else "stale")
-            else:
-                values.append(f"{now:.10g}")
-        labels = {"run": "r", "rank": 0, "job": "trainstat", **labels}
-        labels.setdefault("instance", f"r/{labels['rank']}" if self.pushed else "node:23640")
-        pairs = [f'{key}="{text}"' for key, text in labels.items() if text is not None]
-        name = f"trainstat_{metric}{{{','.join(pairs)}}}"
-        self.series.append({"series": name, "values": " ".join(values)})
+        times, labels = self._times(), {"rank": 0, "job": "trainstat", **labels, **dict(more)}
+        texts = {}
+        for routes, every in self.setups:
+            series = self.series[routes, every]
+            for route in {only} & set(routes) if only else routes:
+                # Scraped series go stale when they end; pushed ones stay for five minutes.
+                absent, values = "_" if route == "pushed" else "stale", []
+                first, stride = phase % every // TICK, every // TICK
+                for tick in range(first, len(times), stride):
+                    if tick not in texts:
+                        t = times[tick]
+                        now = None if any(a <= t < b for a, b in gaps) else at(value, t)
+                        texts[tick] = now is not None and f"{now:.10g}"
+                    values.append(texts[tick] or absent)
+                name = run and f"{run}.{_name(routes, every)}"
+                own = {"run": name, "setup": None if run else _name(routes, every), **labels}
+                if route == "pushed":
+                    own["instance"] = f"{name}/{labels['rank']}"
+                else:
+                    own.setdefault("instance", "node:23640")
+                    up = f'up{{job="trainstat",instance="{own["instance"]}"}}'
+                    series[up] = f"1x{len(times)}"
+                pairs = [f'{key}="{text}"' for key, text in own.items() if text is not None]
+                series[f"trainstat_{metric}{{{','.join(pairs)}}}"] = (
+                    "_ " * first + f" _x{stride - 1} ".join(values)
+                )
 
     def counter(self, metric, rate, *, restart=None, whole=True, **options):
         """Add a counter that rises by `rate` a second, and starts again from 0 at `restart`."""
@@ -91,55 +117,89 @@ class History:
         if samples:
             self.gauge("training_samples_per_second", lambda t: at(speed, t) * samples, **options)
 
-    def fires(self, alert, *spans, count=1, **labels):
+    def fires(self, alert, *spans, count=1, series=None, alone=False, **labels):
         """Assert that `count` alerts fire, all with these labels, in these spans and in no other.
 
         A span is (earliest start, latest start, earliest end, latest end), or only the first two
-        if the alert is still firing when the history ends.
+        if the alert is still firing when the history ends. A time may be a function of the
+        scrape interval. `series` is the number of different alerts, if the spans do not share them.
+        With `alone`, no other alert fires at all.
         """
-        every = f'ALERTS{{alertname="{alert}",alertstate="firing"'
         # Annotations are only right if the alert has the labels that they mention.
-        mentioned = re.findall(r"\$labels\.(\w+)", ALERTS[alert]["annotations"]["summary"])
-        wanted = "".join(f',{key}="{value}"' for key, value in labels.items())
-        wanted += "".join(f',{key}!=""' for key in mentioned)
-        checks = [self._check(f"count(count_over_time({every}}}", 0, self.minutes, count)]
-        quiet_from = 0
-        for span in spans:
-            earliest, start, end, latest = (*span, self.minutes, None)[:4]
-            evaluations = round((end - start) * 4) + 1
-            checks.append(self._check(f"sum(count_over_time({every}}}", quiet_from, earliest, 0))
-            query = f"sum(count_over_time({every}{wanted}}}"
-            checks.append(self._check(query, start, end, evaluations * count))
-            quiet_from = latest
-        if quiet_from is not None:
-            checks.append(
-                self._check(f"sum(count_over_time({every}}}", quiet_from, self.minutes, 0)
-            )
-        self._judge(checks, alert)
+        mentioned = re.findall(r"{{ \$labels\.(\w+)", ALERTS[alert]["annotations"]["summary"])
+        run = labels.pop("run", ".*")
 
-    def quiet(self, alert=None):
-        """Assert that this alert, or by default any alert, never fires."""
-        query = f'count(count_over_time(ALERTS{{alertname=~"{alert or ".+"}",alertstate="firing"}}'
-        self._judge([self._check(query, 0, self.minutes, 0)], alert)
+        def checks_of(routes, interval):
+            setup = _name(routes, interval)
+            every = f'alertname="{alert}",run=~"{f".*[.]{setup}" if run else ""}"'
+            every += "" if run else f',setup="{setup}"'
+            wanted = every + "".join(f',{key}="{value}"' for key, value in labels.items())
+            wanted += "".join(f',{key}!=""' for key in mentioned)
+            wanted += f',run=~"{run}[.].*"' if run else ""
+            checks = [self._check("count", every, 0, self.minutes, series or count)]
+            quiet_from = 0
+            for span in spans:
+                times = [at(time, interval / 60) for time in span]
+                earliest, start, end, latest = (*times, self.minutes, None)[:4]
+                evaluations = round((end - start) * 60 / self.evaluation) + 1
+                checks.append(self._check("sum", every, quiet_from, earliest, 0))
+                checks.append(self._check("sum", wanted, start, end, evaluations * count))
+                quiet_from = latest
+            if quiet_from is not None:
+                checks.append(self._check("sum", every, quiet_from, self.minutes, 0))
+            if alone:
+                checks.append(self._check(_WHICH, f'alertname!="{alert}"', 0, self.minutes, 0))
+            return checks
 
-    def _check(self, query, start, end, value):
+        self._judge(checks_of, ALERTS if alone else [alert])
+
+    def quiet(self, *alerts):
+        """Assert that these alerts, or by default any alert, never fire."""
+        names = f'alertname=~"{"|".join(alerts or ALERTS)}"'
+        check = self._check(_WHICH, names, 0, self.minutes, 0)
+        self._judge(lambda *_: [check], alerts or ALERTS)
+
+    def records(self, values):
+        """Assert that in the end each of these recorded series adds up to its value."""
+
+        def checks_of(*setup):
+            return [
+                {
+                    "expr": f'sum({name}{{run="r.{_name(*setup)}"}})',
+                    "eval_time": f"{self.minutes}m",
+                    "exp_samples": [{"labels": "{}", "value": value}],
+                }
+                for name, value in values.items()
+            ]
+
+        self._judge(checks_of, values)
+
+    def _check(self, total, labels, start, end, value):
         # The extra second takes in `start` on Prometheus 3, whose ranges are open on the left.
+        window = round((end - start) * 60) + 1
         return {
-            "expr": f"{query}[{round((end - start) * 60) + 1}s]))",
+            "expr": f'{total}(count_over_time(ALERTS{{alertstate="firing",{labels}}}[{window}s]))',
             "eval_time": f"{round(end * 60)}s",
             "exp_samples": [{"labels": "{}", "value": value}] if value else [],
         }
 
-    def _judge(self, checks, alert):
-        rules = RULES
-        if alert:  # its own group alone is several times quicker, and proves that it stands alone
-            rules = self.folder / "group.yml"
-            (group,) = (group for group in GROUPS if ALERTS[alert] in group["rules"])
-            rules.write_text(json.dumps({"groups": [group]}))
-        test = {"interval": f"{TICK}s", "input_series": self.series, "promql_expr_test": checks}
-        file = self.folder / "test.yml"
-        suite = {"rule_files": [str(rules)], "evaluation_interval": "15s", "tests": [test]}
-        file.write_text(json.dumps(suite))
-        command = [tool("promtool"), "test", "rules", file]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
+    def _judge(self, checks_of, alerts):
+        rules, file = self.folder / "rules.yml", self.folder / "test.yml"
+        rules.write_text(json.dumps({"groups": [{"name": "all", "rules": rules_behind(*alerts)}]}))
+        suite = {"rule_files": [str(rules)], "evaluation_interval": f"{self.evaluation}s"}
+        for program, share in (("promtool", self.setups[1::2]), (PROMTOOL_3, self.setups[::2])):
+            setups = self.setups if os.environ.get("EVERY_SETUP") else share
+            series = {name: text for setup in setups for name, text in self.series[setup].items()}
+            test = {
+                "interval": f"{TICK}s",
+                "input_series": [{"series": name, "values": text} for name, text in series.items()],
+                "promql_expr_test": [check for setup in setups for check in checks_of(*setup)],
+            }
+            file.write_text(json.dumps(suite | {"tests": [test]}))
+            command = [tool(program), "test", "rules", file]
+            result = subprocess.run(command, capture_output=True, text=True, env=_THRIFTY)
+            assert result.returncode == 0, f"{program}: {result.stdout}{result.stderr}"
+
+
+def _name(routes, every):
+    return f"{'-'.join(routes)}-{every}"

@@ -4,13 +4,13 @@ import json
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import yaml
 
-from tests.support import ROOT, free_port, tool
+from tests.support import ROOT, free_port, get, tool
 from tests.support.servers import Server
 
 
@@ -25,21 +25,48 @@ def demo(*arguments):
 
 
 @contextmanager
+def target(page):
+    """The port of a scrape target that answers with `page()`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/plain; version=0.0.4")
+            self.end_headers()
+            with suppress(ConnectionError):  # Prometheus was stopped, or its scrape timed out
+                self.wfile.write(page())
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+@contextmanager
 def alertmanager(folder):
-    """The shipped Alertmanager configuration, with a webhook that appends to `.received`."""
-    program, received = tool("prometheus-alertmanager", "alertmanager"), []
+    """The shipped Alertmanager configuration, with a webhook.
+
+    `.notifications` has the firing alerts of each message, and `.received` all of them in one list.
+    """
+    program, received, notifications = tool("prometheus-alertmanager", "alertmanager"), [], []
 
     class Webhook(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
-            received.extend(json.loads(body)["alerts"])
+            notifications.append(json.loads(body)["alerts"])
+            received.extend(notifications[-1])
             self.send_response(200)
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Webhook) as webhook:
         config = yaml.safe_load((ROOT / "deploy/prometheus/alertmanager.yml").read_text())
         url = f"http://127.0.0.1:{webhook.server_port}/"
-        config["receivers"][0]["webhook_configs"] = [{"url": url}]
+        config["receivers"][0]["webhook_configs"] = [{"url": url, "send_resolved": False}]
         (folder / "alertmanager.yml").write_text(json.dumps(config))
         port = free_port()
         command = [
@@ -53,7 +80,13 @@ def alertmanager(folder):
         threading.Thread(target=webhook.serve_forever, daemon=True).start()
         try:
             with Server(command, port, folder / "alertmanager.log", cwd=home) as server:
-                server.received = received
+                server.received, server.notifications = received, notifications
+                server.inhibited = lambda: _inhibited(server)
                 yield server
         finally:
             webhook.shutdown()
+
+
+def _inhibited(manager):
+    alerts = json.loads(get(f"{manager.url}/api/v2/alerts"))
+    return {alert["labels"]["alertname"] for alert in alerts if alert["status"]["inhibitedBy"]}

@@ -16,8 +16,8 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600}
 def scaled_rules(folder, speed):
     """Write the shipped rules with time running `speed` times faster, and return the file's path.
 
-    Windows, offsets, intervals, `for` and `keep_firing_for` shrink; thresholds do not, not even
-    those in seconds. Scrape every 15 / `speed` seconds:
+    Windows, offsets, intervals, `for`, `keep_firing_for` and the durations written as `N * 60`
+    shrink; other thresholds do not. Scrape every 15 / `speed` seconds:
 
         prometheus(folder, [port], interval="1s", rule_files=[scaled_rules(folder, 15)])
     """
@@ -27,8 +27,21 @@ def scaled_rules(folder, speed):
 
     path = folder / "scaled-rules.yml"
     # The look-behind spares the names of recorded series, such as `...:rate2m`.
-    path.write_text(re.sub(r"(?<=[\[ ])(\d+)([smh])\b", shrink, RULES.read_text()))
+    text = re.sub(r"(?<=[\[ ])(\d+)([smh])\b", shrink, RULES.read_text())
+    path.write_text(re.sub(r"\* 60\b", f"* {60 / speed}", text))
     return str(path)
+
+
+def rules_behind(*alerts):
+    """These alerts and every rule that they draw on, in the order of the file."""
+    every = [rule for group in GROUPS for rule in group["rules"]]
+    needed, names = [], set(alerts)
+    while more := [
+        r for r in every if r not in needed and r.get("alert", r.get("record")) in names
+    ]:
+        needed += more
+        names.update(re.findall(r"trainstat:[\w:]+|Trainstat\w+", str([r["expr"] for r in more])))
+    return [rule for rule in every if rule in needed]
 
 
 def firing(prometheus, alert):

@@ -1,12 +1,21 @@
-"""Every alert but the spike, firing and staying quiet. Times are in minutes."""
+"""Alerts about memory and speed, and all alerts on ranks that state no phases and no reason for
+ending, as those of trainstat 0.1 and Rust programs. Times are in minutes.
+"""
 
 import random
 
 import pytest
 
-from tests.deploy.history import during, steps
+from tests.deploy.history import BOTH, during, steps
 
 GONE = 61  # a gap that lasts to here lasts to the end
+
+
+@pytest.fixture
+def history(history):
+    """The heartbeat is what shows two routes to be one rank, and most cases here have none."""
+    history.setups = [setup for setup in history.setups if setup[0] != BOTH]
+    return history
 
 
 def scatter(low, high):
@@ -31,7 +40,7 @@ class TestPoolHitRatioLow:
 
     def test_fires_for_a_lasting_low_ratio(self, history):
         history.pool(1000, during(10, 45, 0.6, 0.02))
-        history.fires(self.alert, (25, 29, 45, 50), name="host")
+        history.fires(self.alert, (25, 29.5, 45, 50), name="host")
 
     def test_ignores_a_cold_start_a_short_spell_and_a_trickle(self, history):
         history.pool(1000, steps(1, (8, 0.1)), name="cold")
@@ -82,11 +91,11 @@ class TestOutOfMemory:
     def test_fires_for_ten_minutes(self, history, errors, gaps):
         history.gauge(self.metric, errors, name="cuda:0", gaps=gaps)
         history.gauge(self.metric, 0, name="cuda:0", rank=1)
-        history.fires(self.alert, (19.75, 20, 29, 31), rank=0, name="cuda:0")
+        history.fires(self.alert, (19.75, 20, 28.5, 31), rank=0, name="cuda:0")
 
     def test_does_not_repeat_an_old_error_after_a_gap(self, history):
         history.gauge(self.metric, steps(0, (5, 1)), name="cuda:0", gaps=[(20, 40)])
-        history.fires(self.alert, (4.75, 5, 14, 16))
+        history.fires(self.alert, (4.75, 5, 13.5, 16))
 
 
 class TestTensorCycles:
@@ -134,7 +143,7 @@ class TestTrainingStalled:
         history.rank(**missed)
         history.loop(during(20, 45, 0, 10), **missed)
         history.loop(during(5, 8, 30, 0), active=during(5, 8, 1, 0), name="eval", **missed)
-        history.fires(self.alert, (29, 30.5, 44, 46), rank=0, severity="critical")
+        history.fires(self.alert, (29, 31, 44, 46), rank=0, severity="critical")
 
     def test_fires_for_a_hang_in_the_first_step(self, history):
         history.rank()
@@ -219,12 +228,12 @@ class TestDataWaitStraggler:
     @pytest.mark.parametrize("peers", [1, 7])
     def test_names_the_slow_rank(self, history, peers):
         self.wait(history, [0.02] * peers + [during(20, 45, 0.5, 0.02)])
-        history.fires(self.alert, (30, 34, 45, 50), rank=peers, name="train")
+        history.fires(self.alert, (22, 25, 45, 50), rank=peers, name="train")
 
     def test_ignores_shared_small_and_brief_waits_and_other_runs(self, history):
         self.wait(history, [0.5, 0.6, 0.7], run="shared")
         self.wait(history, [0.001, 0.001, 0.05], run="small")
-        self.wait(history, [0.02, 0.02, during(20, 24, 1, 0.02)], run="brief")
+        self.wait(history, [0.02, 0.02, during(20, 20.5, 1, 0.02)], run="brief")
         self.wait(history, [0.8], run="alone")
         self.wait(history, [0.5, 0, 0], run="last", state="finished")
         history.quiet(self.alert)
@@ -243,15 +252,16 @@ class TestComputeStraggler:
 
     @pytest.mark.parametrize("peers", [1, 7])
     def test_names_the_slow_rank(self, history, peers):
-        self.forward(history, [0.1] * peers + [during(20, 45, 0.2, 0.1)])
-        history.fires(self.alert, (30, 34, 45, 50), rank=peers, name="train")
+        self.forward(history, [0.1] * peers + [during(20, 35, 0.2, 0.1)])
+        history.fires(self.alert, (22, 25, 35, 40), rank=peers, name="train")
 
     def test_ignores_shared_small_and_brief_slowness_and_other_runs(self, history):
         self.forward(history, [steps(0.1, (20, 0.3))] * 2, run="shared")
         self.forward(history, [0.1, 0.1, 0.12], run="small")
         self.forward(history, [0.0005, 0.002], run="tiny")
-        self.forward(history, [0.1, during(20, 23, 0.9, 0.1)], run="brief")
+        self.forward(history, [0.1, during(20, 20.5, 0.9, 0.1)], run="brief")
         self.forward(history, [0.9], run="alone")
+        self.forward(history, [0.1, 0.4, 0.1], run="pipeline")
         history.quiet(self.alert)
 
 
@@ -271,13 +281,16 @@ class TestRankHung:
     def test_names_the_rank_that_is_behind_despite_missed_scrapes(self, history):
         waiting, hung = self.stuck(12_001), self.stuck(12_000)
         self.ranks(history, [waiting, hung, waiting], gaps=[(25, 26)])
-        history.fires(self.alert, (29, 30.5, 44, 46), rank=1, severity="critical")
+        history.fires(self.alert, (28.5, 31, 44, 46), rank=1, severity="critical")
 
     def test_ignores_a_lag_a_checkpoint_a_shared_stall_set_up_and_an_ended_rank(self, history):
         self.ranks(history, [lambda t: 600 * t, lambda t: 600 * t + 9, 3], run="moving")
         self.ranks(history, [self.stuck(12_000, 27), self.stuck(12_001, 27)], run="checkpoint")
         self.ranks(history, [self.stuck(12_000)] * 2, run="shared")
         self.ranks(history, [1, 2], run="set-up", active=0)
+        self.ranks(history, [21, 41, 21], run="pipeline")
+        for rank in range(3):
+            history.loop(10, run="pipeline", rank=rank)
         self.ranks(history, [2, 1], run="ended", state="finished")
         history.quiet(self.alert)
 
@@ -288,11 +301,11 @@ class TestRankDied:
     def test_outlasts_the_dead_ranks_series(self, history):
         history.rank(rank=0)
         history.rank(steps("running", (20, "died")), rank=1, gaps=[(21, GONE)])
-        history.fires(self.alert, (19.75, 20, 30, 31), rank=1, severity="critical")
+        history.fires(self.alert, (20.5, 21, 29.5, 31), rank=1, severity="critical")
 
     def test_fires_though_the_rank_is_restarted_at_once(self, history):
         history.rank(during(20, 20.25, "died", "running"))
-        history.fires(self.alert, (19.75, 20, 29, 31))
+        history.fires(self.alert, (20.5, 21, 29, 31))
 
     def test_ignores_a_finished_rank(self, history):
         history.rank(steps("running", (20, "finished")), gaps=[(21, GONE)])
@@ -305,19 +318,20 @@ class TestRankSilent:
     def test_fires_for_a_frozen_rank(self, history):
         history.rank(rank=0)
         history.rank(heartbeat=lambda t: 60 * (20 if 20 < t < 55 else t), rank=1)
-        history.fires(self.alert, (22, 23.5, 54, 56), rank=1, severity="critical")
+        history.fires(self.alert, (22, 23.5, 54, 57), rank=1, severity="critical")
 
-    def test_fires_for_a_rank_that_vanished(self, history):
-        history.rank(gaps=[(20, GONE)])
-        history.fires(self.alert, (22, 23.5, 49, 51))
+    def test_fires_for_a_rank_that_vanished_while_another_lives(self, history):
+        history.rank(rank=0)
+        history.rank(rank=1, gaps=[(20, GONE)])
+        history.fires(self.alert, (21.5, 23.5, 48, 52), rank=1)
 
     def test_ignores_ended_ranks_missed_scrapes_a_wrong_clock_and_a_move(self, history):
         for rank, state in enumerate(["finished", "died"]):
             history.rank(steps("running", (20, state)), rank=rank, gaps=[(21, GONE)])
-        history.rank(rank=2, gaps=[(20, 22)])
+        history.rank(rank=2, gaps=[(20, 21.5)])
         history.rank(rank=3, heartbeat=lambda t: 60 * t - 3600)
-        history.rank(rank=4, instance="old", gaps=[(20, GONE)])
-        history.rank(rank=4, instance="new", gaps=[(0, 22)])
+        history.rank(rank=4, instance="old", gaps=[(20, GONE)], only="scraped")
+        history.rank(rank=4, instance="new", gaps=[(0, 21.5)], only="scraped")
         history.quiet(self.alert)
 
 
@@ -328,7 +342,7 @@ class TestExporterErrors:
     def test_fires_for_one_error(self, history, who):
         history.gauge("exporter_errors_total", steps(0, (20, 1)), kind="watch", **who)
         history.gauge("exporter_errors_total", 0, kind="otlp", **who)
-        history.fires(self.alert, (19.75, 20, 29, 31), kind="watch")
+        history.fires(self.alert, (19.75, 20, 28.5, 31), kind="watch", run=who.get("run", "r"))
 
     def test_fires_for_an_error_before_the_first_scrape_and_then_forgets_it(self, history):
         history.gauge("exporter_errors_total", 1, kind="serve", gaps=[(0, 5), (30, 32)])

@@ -47,9 +47,13 @@ def test_the_demos_are_given_options_that_exist(services):
         assert main.commands[command].make_context(command, options).params["duration"] is None
 
 
-@pytest.mark.parametrize("folder", ["prometheus", "compose", "slurm"])
-def test_promtool_accepts_each_configuration_with_the_rules(folder):
-    command = [tool("promtool"), "check", "config", DEPLOY / folder / "prometheus.yml"]
+@pytest.mark.parametrize(
+    "file",
+    [f"{folder}/prometheus.yml" for folder in ("prometheus", "compose", "slurm")]
+    + ["prometheus/large-cluster.yml"],
+)
+def test_promtool_accepts_each_configuration_with_the_rules(file):
+    command = [tool("promtool"), "check", "config", DEPLOY / file]
     output = subprocess.check_output(command, text=True)
     assert "1 rule files found" in output
     assert "WARNING" not in output

@@ -2,17 +2,26 @@ import re
 import subprocess
 
 import pytest
+import yaml
 
+from tests.deploy.programs import target
 from tests.deploy.rules import ALERTS, GROUPS, RULES, scaled_rules
-from tests.support import ROOT, tool
+from tests.support import ROOT, tool, wait_for
+from tests.support.servers import prometheus
 from trainstat.catalog import METRICS
 
+LARGE_CLUSTER = RULES.with_name("large-cluster.yml")
 
-def unknown_metrics(text):
+
+def known_metrics():
     known = {name for name, metric in METRICS.items() if metric.kind != "histogram"}
     for name in METRICS.keys() - known:
         known |= {f"{name}_bucket", f"{name}_count", f"{name}_sum"}
-    return set(re.findall(r"\btrainstat_\w+", text)) - known
+    return known
+
+
+def unknown_metrics(text):
+    return set(re.findall(r"\btrainstat_\w+", text)) - known_metrics()
 
 
 def test_the_rules_are_valid_as_shipped_and_scaled(tmp_path):
@@ -27,16 +36,24 @@ def test_every_metric_named_is_in_the_catalogue(file):
 
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group["name"])
 def test_a_recorded_series_is_used_only_after_it_in_its_own_group(group):
-    recorded = set()
+    # Groups run at different moments, which does no harm to these two: they change slowly.
+    recorded = {"trainstat:rank_duplicate", "trainstat:rank_live"}
+    recorded -= {rule.get("record") for rule in group["rules"]}
     for rule in group["rules"]:
         assert set(re.findall(r"trainstat:[\w:]+", rule["expr"])) <= recorded
         recorded.add(rule.get("record"))
 
 
-def test_the_spike_alert_needs_only_the_two_pool_counters():
-    (group,) = (group for group in GROUPS if ALERTS["TrainstatPoolMissSpike"] in group["rules"])
-    used = set(re.findall(r"trainstat_\w+", str(group)))
-    assert used == {"trainstat_pool_hits_total", "trainstat_pool_misses_total"}
+def test_the_relabelling_keeps_what_the_rules_use_and_nothing_else(tmp_path):
+    (job,) = yaml.safe_load(LARGE_CLUSTER.read_text())["scrape_configs"]
+    used = set(re.findall(r"\btrainstat_\w+", str(GROUPS)))
+    page = "".join(f"{name} 1\n" for name in sorted(known_metrics()))
+    with target(lambda: page.encode()) as port:
+        del job["file_sd_configs"]
+        job["static_configs"] = [{"targets": [f"127.0.0.1:{port}"]}]
+        with prometheus(tmp_path, scrape_configs=[job]) as server:
+            stored = wait_for(lambda: server.query('{__name__=~"trainstat_.+"}'), timeout=120)
+    assert {labels["__name__"] for labels, _ in stored} == used
 
 
 @pytest.mark.parametrize("name", ALERTS)

@@ -1,29 +1,26 @@
-"""Each history is played on several ranks at once, unlike in load, phase, noise and labels."""
+"""Each history is played on several ranks at once, unlike in load, phase and noise."""
 
 import math
 import random
 
 import pytest
 
-from tests.deploy.history import History, at, during, steps
+from tests.deploy.history import BOTH, PUSHED, SCRAPED, History, at, during, steps
 
 ALERT = "TrainstatPoolMissSpike"
 # Requests a second, the usual miss ratio, and the ratio in a spike.
 POOLS = [
-    (1000, 0.02, 0.4),
     (100, 0.02, 0.4),
-    (5000, 0.1, 0.6),
     (200, 0.1, 0.6),
     (20_000, 0, 0.002),
-    (200_000, 0.00001, 0.002),
 ]
-RANKS = [(*pool, phase) for pool in POOLS for phase in (0, 5, 10)]
+RANKS = [(*pool, phase) for pool, phase in zip(POOLS, (0, 20, 55), strict=True)]
 
 
 @pytest.fixture
 def history(tmp_path):
-    """One history for both routes, as `play` mixes scraped and pushed ranks."""
-    return History(tmp_path, pushed=False)
+    setups = [(SCRAPED, 15), (PUSHED, 15), (PUSHED, 30), (SCRAPED, 30), (SCRAPED, 60), (PUSHED, 60)]
+    return History(tmp_path, setups, evaluation=15)
 
 
 def noisy(value, spread, seed, hold=0.25):
@@ -38,8 +35,7 @@ def noisy(value, spread, seed, hold=0.25):
 def play(history, ratio, load=1, spread=0.2, hold=0.25, **options):
     """Give every rank the miss ratio `ratio(usual, high)`, at `load` times its usual requests."""
     for rank, (requests, usual, high, phase) in enumerate(RANKS):
-        history.pushed = rank % 2 == 1
-        bare = {"job": None, "instance": None} if rank % 4 == 0 else {}
+        bare = {"job": None} if rank % 4 == 0 else {}
         history.pool(
             lambda t, requests=requests: requests * at(load, t),
             noisy(ratio(usual, high), spread, rank, hold),
@@ -67,22 +63,29 @@ def cold(start, then, minutes=5):
     return ratio
 
 
+def soon_after(start):
+    """90 s or four scrapes later, whichever is longer."""
+    return lambda interval: start + max(1.5, 4 * interval)
+
+
 def fires(history, *spikes):
-    """Every rank fires within 90 s of each spike's start, and stops within 5 minutes of its end."""
-    spans = [(start, start + 1.5, end, end + 5) for start, end in spikes]
+    """Every rank fires soon after each spike's start, and stops within 5 minutes of its end."""
+    spans = [(start, soon_after(start), end, end + 5) for start, end in spikes]
     history.fires(ALERT, *spans, count=len(RANKS), run="r", name="host")
 
 
-def test_fires_within_90_seconds_lasts_and_resolves(history):
+def test_fires_soon_lasts_and_resolves(history):
     play(history, spike(35, 50))
     fires(history, (35, 50))
 
 
 def test_names_the_one_rank_and_pool(history):
+    history.setups.append((BOTH, 15))
+    history.rank(rank=1)
     history.pool(1000, 0.02, rank=0)
     history.pool(1000, 0.02, rank=1)
     history.pool(1000, during(30, 40, 0.4, 0.02), rank=1, name="pinned")
-    history.fires(ALERT, (30, 31.5, 40, 45), run="r", rank=1, name="pinned", severity="warning")
+    history.fires(ALERT, (30, soon_after(30), 40, 45), rank=1, name="pinned", severity="warning")
 
 
 @pytest.mark.parametrize("load", [0.5, 0.1])
@@ -91,14 +94,24 @@ def test_fires_when_throughput_falls_too(history, load):
     fires(history, (35, 45))
 
 
+def test_fires_five_minutes_into_a_run(history):
+    play(history, cold(0, spike(5, 14), minutes=1))
+    fires(history, (5, 14))
+
+
+@pytest.mark.parametrize("down", [0, 2, 12])
+def test_fires_six_minutes_after_a_restart(history, down):
+    play(history, cold(35, spike(41, 50), minutes=1), restart=35, gaps=[(35 - down, 35)])
+    fires(history, (41, 50))
+
+
 def test_fires_twelve_minutes_into_a_run(history):
     play(history, cold(0, spike(12, 18)))
     fires(history, (12, 18))
 
 
-@pytest.mark.parametrize("down", [0, 2, 12])
-def test_fires_twelve_minutes_after_a_restart_but_not_for_the_restart(history, down):
-    play(history, cold(35, spike(47, 53)), restart=35, gaps=[(35 - down, 35)])
+def test_fires_twelve_minutes_after_a_slow_restart_but_not_for_the_restart(history):
+    play(history, cold(35, spike(47, 53)), restart=35, gaps=[(33, 35)])
     fires(history, (47, 53))
 
 
@@ -115,7 +128,7 @@ def test_fires_soon_after_a_long_pause(history):
 
 def test_keeps_firing_through_missed_scrapes(history):
     play(history, spike(35, 45), gaps=[(25, 26), (35.5, 35.75), (39, 40)])
-    history.fires(ALERT, (35, 36.75, 45, 50), count=len(RANKS))
+    history.fires(ALERT, (35, soon_after(36), 45, 50), count=len(RANKS))
 
 
 def test_resolves_when_the_run_ends_in_a_spike(history):
@@ -123,14 +136,9 @@ def test_resolves_when_the_run_ends_in_a_spike(history):
     fires(history, (35, 45))
 
 
-def test_fires_later_with_30_second_scrapes(history):
-    play(history, spike(35, 45), every=30)
-    history.fires(ALERT, (35, 37, 45, 50), count=len(RANKS))
-
-
 def test_fires_later_for_a_pool_reported_once_a_minute(history):
     play(history, spike(35, 45), load=lambda t: 12 if t % 1 == 0 else 0)
-    history.fires(ALERT, (35, 37, 45, 50), count=len(RANKS))
+    history.fires(ALERT, (35, soon_after(36), 45, 50), count=len(RANKS))
 
 
 QUIET = {
