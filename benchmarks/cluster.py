@@ -1,7 +1,6 @@
 """What 1,024 simulated ranks mean for a real Prometheus, and for the dashboards' queries."""
 
 import json
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.harness import Row, resident_mib, show, typical_rank
+from tests.grafana.boards import interpolate
 from tests.support import ROOT, servers, wait_for
 from tests.support.scrape import collect
 from trainstat import MemoryPoolStats, Registry, catalog
@@ -21,7 +21,6 @@ from trainstat.runtime import clock
 
 RANKS, TARGETS, PACES = 1024, 8, 8
 STEP, SCRAPES = 15, 120  # half an hour of history
-VARIABLES = {"run": "bench", "rank": ".*", "name": ".*", "__rate_interval": "1m", "__range": "30m"}
 
 
 def history(pace: int, start: float) -> list[bytes]:
@@ -71,9 +70,10 @@ class Handler(BaseHTTPRequestHandler):
 
 def open_dashboard(server: servers.Database, file: Path, end: float) -> Row:
     seconds, empty = [], 0
-    for panel in json.loads(file.read_text())["panels"]:
+    items = json.loads(file.read_text())["panels"]
+    for panel in (panel for item in items for panel in item.get("panels", [item])):
         for target in panel.get("targets", ()):
-            query = re.sub(r"\$(\w+)", lambda match: VARIABLES[match[1]], target["expr"])
+            query = interpolate(target["expr"], interval=STEP, run="bench", __range="30m")
             span = {"start": end - STEP * SCRAPES, "end": end, "step": STEP}
             route, when = (
                 ("query", {"time": end}) if target.get("instant") else ("query_range", span)
