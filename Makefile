@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 CONDA_TOOLS := kustomize docker-compose kubernetes-server kubernetes-client etcd
 
 FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|opentelemetry|prometheus|requests|rich|wrapt)[a-z-]*>=[0-9.]+' pyproject.toml | tr '>' =)

@@ -45,6 +45,7 @@ def test_no_sequence_lowers_a_counter_or_breaks_a_scrape(rounds):
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.text(min_size=1))
+@pytest.mark.full
 def test_any_name_stays_text(name):
     registry = Registry()
     registry.record(GC, name)

@@ -59,6 +59,7 @@ def test_ranks_train_in_step_with_a_loss_and_phases(jobs, port):
     assert phases["data"] < phases["forward"] + phases["backward"]
 
 
+@pytest.mark.full
 def test_only_the_chosen_rank_spikes_and_the_duration_ends_all(jobs, port):
     job = demo(jobs, "--ranks", 3, "--spike-after", 0, "--spike-rank", 1, "--duration", 3)
     assert job.end() == 0
@@ -70,6 +71,7 @@ def test_only_the_chosen_rank_spikes_and_the_duration_ends_all(jobs, port):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.full
 def test_no_rank_outlives_the_launcher(jobs, port, stop):
     job = demo(jobs, "--ranks", 2)
     wait_for(lambda: len(scrape(port).states()) == 2, timeout=60)

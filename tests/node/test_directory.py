@@ -81,6 +81,7 @@ def test_a_bad_file_is_skipped_and_counted_once_and_the_rest_served(port, caplog
     assert [cause in message for message in caplog.messages] == [True]
 
 
+@pytest.mark.full
 def test_lingering_ranks_are_capped_and_deaths_are_kept_first(tmp_path):
     (tmp_path / VERSION_1_NAME).write_text(VERSION_1)
     model = directory.read(tmp_path / VERSION_1_NAME).snapshot

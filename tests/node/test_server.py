@@ -111,6 +111,7 @@ def test_serve_refuses_bad_options_in_a_line(jobs, arguments, message):
     assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.full
 def test_with_a_stranger_on_the_port_training_goes_on_with_one_warning(jobs, port):
     with socket.create_server(("127.0.0.1", port)), HttpReceiver() as receiver:
         short, long = jobs.rank(0), jobs.rank(1, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url)
