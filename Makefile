@@ -18,7 +18,7 @@ test: .venv/.test  ## Run the tests that need only Python
 	$(BIN)/pytest $(QUICK) $(ARGS)
 
 test-all: .venv/.dev tools  ## Run every test
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 # `make test` on another interpreter, for example PYTHON=python3.13. With LOWEST=1, each
 # dependency is at the lowest version that pyproject.toml allows.
