@@ -153,3 +153,19 @@ def test_a_changed_private_name_costs_its_probe_and_one_line(port, tmp_path):
     (line,) = done.stderr.splitlines()
     assert line.startswith("trainstat: cannot measure waiting for other ranks")
     assert samples(port) == {("python", "train"): 10}
+
+
+@pytest.mark.parametrize("name", ["default", "train"])
+def test_a_tracked_loader_in_lightning_counts_once(port, name):
+    done = run(f"""
+import lightning, trainstat
+class Model(lightning.LightningModule):
+    def training_step(self, batch):
+        return model(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(model.parameters(), lr=0.1)
+trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, barebones=True)
+trainer.fit(Model(), trainstat.track(loader, name={name!r}))
+""")
+    assert done.returncode == 0, done.stderr
+    assert samples(port) == {("python", name): 20}

@@ -10,7 +10,7 @@ import pytest
 from trainstat.launch import instrumenting
 
 RUN = [sys.executable, "-m", "trainstat", "run"]
-STATE = "import sys; print(sorted(set(sys.modules) - {'_trainstat_startup'}), sys.path)"
+STATE = "import sys; print(sorted(sys.modules), sys.path)"
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def python(tmp_path, monkeypatch):
 
 
 def test_a_python_without_torch_loads_nothing_and_has_the_same_path(python):
-    assert python(STATE) == python(STATE, instrument=False)
+    assert python(STATE) == python(STATE, instrument=False, TRAINSTAT_INSTRUMENT="")
 
 
 def test_the_programs_own_sitecustomize_still_runs(python, tmp_path):

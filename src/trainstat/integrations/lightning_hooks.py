@@ -195,7 +195,7 @@ class Hooks:
             (timeline.enter if evaluating else timeline.leave)(EVALUATION)
 
     def _report_progress(self, trainer: Any) -> None:
-        if self._monitor:
+        if self._monitor and "train" not in self._monitor.scalars.users_progress:
             # `global_step` counts each optimiser's steps, and the estimate only one's.
             planned = trainer.max_steps if trainer.max_steps >= 0 else None
             if len(trainer.optimizers) == 1 and trainer.max_epochs is not None:

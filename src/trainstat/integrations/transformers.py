@@ -191,7 +191,7 @@ class TrainstatCallback(TrainerCallback):
         loop.end_step()
 
     def _report_progress(self, state: Any) -> None:
-        if self._monitor:
+        if self._monitor and "train" not in self._monitor.scalars.users_progress:
             self._monitor.scalars.progress(state.global_step, state.max_steps or None, "train")
 
 

@@ -1,5 +1,6 @@
 """What `track` returns: a stand-in for a data loader, which times each epoch over it."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
@@ -164,8 +165,9 @@ class _Batches:
             feed.fetched()
         return batch
 
-    def __del__(self) -> None:
-        self._end(whole=False)  # `break` drops the iterator
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():  # by then, our modules may have been emptied
+            self._end(whole=False)  # `break` drops the iterator
 
     def _begin(self) -> Stopwatch:
         tracking, began = self._tracking, clock.monotonic() - self._set_up

@@ -10,6 +10,7 @@ from tests.integrations.loops import loop
 from tests.integrations.torch.loop_kinds import KINDS, Job, loader, synthetic
 from tests.support.scrape import collect
 from trainstat.integrations.torch import instrument
+from trainstat.integrations.torch.finder import LoopFinder
 from trainstat.integrations.torch.monitor import Monitor
 from trainstat.store.store import DEFAULT
 
@@ -99,3 +100,10 @@ def test_time_major_input_with_no_loader_has_no_samples(warnings):
         model(torch.ones(35, 8, 3))[0].sum().backward()
     assert (loop("train")["samples"], loop("train")["steps"]) == (None, 3)
     assert ["batch_first" in warning for warning in warnings()] == [True]
+
+
+def test_a_fault_in_the_finder_never_reaches_a_tracked_loop(monkeypatch, warnings):
+    instrument()
+    monkeypatch.setattr(LoopFinder, "fetched", None)
+    Job().epoch(trainstat.track(loader()))
+    assert (loop("default")["samples"], len(warnings())) == (22, 1)

@@ -1,8 +1,9 @@
 """One epoch of one loader, as the loop finder sees it."""
 
+from collections.abc import Callable
 from typing import Any
 
-from trainstat.runtime import clock
+from trainstat.runtime import clock, process
 from trainstat.tracking.batch_size import BatchSize
 from trainstat.tracking.timeline import Mark
 
@@ -31,7 +32,7 @@ class Feed:
     def requested(self) -> None:
         if self.drawn or self.peeked:
             self.asked = clock.monotonic()
-        self._finder.requested(self)
+        self._tell(self._finder.requested)
 
     def fetched(self, batch: object = None, size: BatchSize | None = None) -> None:
         waited = clock.monotonic() - self.asked
@@ -39,11 +40,11 @@ class Feed:
         samples = self._finder.samples_in(batch, size) if size else None
         self.waiting.append((samples, self.asked, waited))
         del self.waiting[:-_MAX_WAITING]
-        self._finder.fetched(self)
+        self._tell(self._finder.fetched)
 
     def ended(self, whole: bool) -> None:
         self.over, self.whole = clock.monotonic(), whole
-        self._finder.ended(self)
+        self._tell(self._finder.ended)
 
     def was_a_peek(self, others: list["Feed"], *, has_trained: bool) -> bool:
         """Whether it gave its batches before the loop that now trains had its iterator.
@@ -55,3 +56,11 @@ class Feed:
         return any(
             other.loader == self.loader or not (other.over or has_trained) for other in later
         )
+
+    def _tell(self, listener: Callable[["Feed"], None]) -> None:
+        """For a tracked loader or a dropped iterator, no probe is around to catch a fault."""
+        try:
+            listener(self)
+        except Exception as error:  # noqa: BLE001
+            process.raise_if_from_signal_handler(error)
+            self._finder.faults.report("internal", f"cannot follow a loader: {error!r}", "feed")

@@ -28,7 +28,7 @@ class LoopFinder:
         self.automatic = self.paused = False
         self.name: str | None = None  # the first one given to `instrument`
         self._store, self._forward_times = store, forward_times
-        self._timeline = store.part(Timeline)
+        self._timeline, self.faults = store.part(Timeline), store.faults
         self.evaluation = Evaluation(self._timeline)
         self._updates, self._loaderless = Updates(store), Loaderless(store)
         self._latest: Feed | None = None  # the last to give a batch, until a backward pass

@@ -1,7 +1,8 @@
 """Drawing batches from a DataLoader, or from what Accelerate made of one."""
 
 import functools
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainstat.integrations.torch.dynamo import skip_frame
@@ -28,8 +29,8 @@ class Epoch:
             if monitor in monitors:
                 feed.ended(whole)
 
-    def __del__(self) -> None:
-        if self.feeds:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.feeds and not exiting():  # by then, our modules may have been emptied
             self.end(whole=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
