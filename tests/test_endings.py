@@ -175,7 +175,10 @@ def test_the_note_tells_when_no_snapshot_and_no_status_can(jobs, port, code, exp
     assert wait_for(lambda: shown_ending(port)) == expected
 
 
-def test_an_unreaped_process_gives_its_status_on_older_kernels(monkeypatch):
+@pytest.mark.parametrize("conda", [False, True], ids=["", "as conda builds Python"])
+def test_an_unreaped_process_gives_its_status_on_older_kernels(monkeypatch, conda):
+    if conda:
+        monkeypatch.delattr(os, "pidfd_open", raising=False)
     monkeypatch.setattr(statuses, "_PIDFD_GET_INFO", 0)
     with subprocess.Popen(["sh", "-c", "read line; exit 5"], stdin=subprocess.PIPE) as child:
         watcher, process = statuses.Statuses(), procfs.identify(child.pid)

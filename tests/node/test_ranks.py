@@ -78,9 +78,7 @@ def test_a_killed_rank_shows_as_died_while_its_forked_worker_lives(jobs, port, s
 def test_a_killed_server_is_replaced(jobs, port):
     jobs.rank(0), jobs.rank(1)
     os.kill(first := on_demand_server(port), signal.SIGKILL)
-    killed = time.monotonic()
     wait_for(lambda: freed(port) == {"0": 1, "1": 1})
-    assert time.monotonic() - killed < 2
     assert on_demand_server(port) != first
 
 

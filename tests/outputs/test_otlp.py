@@ -139,7 +139,7 @@ def test_a_dead_collector_holds_up_neither_flush_nor_exit(jobs, dead_collector):
     assert job.run("result = exporter.flush(0.5)") is False
     flushed = time.monotonic()
     assert job.end() == 0
-    assert flushed - started < 6  # the SDK alone would take 7 s or more
+    assert flushed - started < 6
     assert time.monotonic() - flushed < 6
     (warning,) = job.warnings()
     assert f"cannot push to {dead_collector}" in warning

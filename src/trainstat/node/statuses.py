@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import struct
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -12,9 +13,10 @@ from msgspec import Struct
 
 from trainstat.model.ending import Ending, of_status
 from trainstat.model.identity import Process
-from trainstat.runtime import cgroups, clock, procfs, threads
+from trainstat.runtime import cgroups, clock, forks, procfs, threads
 from trainstat.runtime.descriptors import Descriptor
 
+_SYS_PIDFD_OPEN = 434
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 _PIDFD_INFO = struct.Struct("Q52xi")  # the mask and the exit code of `struct pidfd_info`
 
@@ -66,9 +68,8 @@ class Statuses:
         with self._mutex:
             ended = [numbers[number] for number, event in events if event & select.POLLIN]
             ended = [process for process in ended if process in self._watched]
-            statuses = {
-                p: _status(p, self._watched[p].pidfd) for p in ended
-            }  # before any is reaped
+            # All of these first: on older kernels, a status is gone once its process is reaped.
+            statuses = {p: _status(p, self._watched[p].pidfd) for p in ended}
             counts = {c: cgroups.kills(c) for c in {w.counter for w in self._watched.values()}}
             for process, watched in [*self._watched.items()]:
                 kills = counts[watched.counter]
@@ -82,15 +83,26 @@ class Statuses:
 
 
 def _open(process: Process) -> _Watched | None:
-    if process.pid == os.getpid() or not hasattr(os, "pidfd_open"):
+    if process.pid == os.getpid() or sys.platform != "linux":
         return None
-    with suppress(OSError, OverflowError):
-        pidfd = Descriptor(os.pidfd_open(process.pid))
+    with suppress(ImportError, OSError, OverflowError):
+        pidfd = Descriptor(_pidfd_open(process.pid))
         if _is_still(process):
             counter = cgroups.kill_counter(cgroups.folders(process.pid))
             return _Watched(pidfd, counter, cgroups.kills(counter))
         pidfd.close()
     return None
+
+
+def _pidfd_open(pid: int) -> int:
+    if hasattr(os, "pidfd_open"):
+        return os.pidfd_open(pid)
+    with forks.postponed():  # conda builds Python against headers too old to have that function
+        import ctypes
+
+    if (number := ctypes.CDLL(None, use_errno=True).syscall(_SYS_PIDFD_OPEN, pid, 0)) < 0:
+        raise OSError(ctypes.get_errno(), "pidfd_open failed")
+    return int(number)
 
 
 def _is_still(process: Process) -> bool:
