@@ -16,6 +16,7 @@ import transformers
 import trainstat
 from benchmarks.harness import Row
 from tests.integrations import slow_job
+from tests.integrations.programs.common import let_gloo_finish
 from tests.integrations.timed import Parts, phases
 from tests.integrations.torchrun import torchrun
 from trainstat.integrations import lightning as for_lightning
@@ -116,4 +117,5 @@ if __name__ == "__main__":
             errors[name] = window.errors()
     if torch.distributed.get_rank() == 0:
         Path(sys.argv[1]).write_text(json.dumps(errors))
+    let_gloo_finish()
     torch.distributed.destroy_process_group()

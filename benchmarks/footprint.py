@@ -1,5 +1,6 @@
 """What a rank pays outside its loop: the import, and the background threads."""
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -9,9 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import trainstat
+from benchmarks import loop
 from benchmarks.harness import Row, show, typical_rank
 from tests.support import free_port, servers
 from tests.support.examples import GC, POOL
+from trainstat.integrations.torch import instrument
 
 SECONDS = 45
 
@@ -21,7 +24,7 @@ def import_seconds(module: str) -> float:
     return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
-def background_share(**settings: object) -> float:
+def background_share(pytorch: bool = False, **settings: object) -> float:
     """The CPU time of trainstat's threads per second, beside a loop of 100 steps a second."""
     registry = typical_rank(trainstat.Registry())
     registry.watch(lambda: POOL, name="host")
@@ -31,19 +34,25 @@ def background_share(**settings: object) -> float:
         return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
 
     with trainstat.start(registry, port=free_port(), **settings) as exporter:
+        steps = itertools.repeat(None)
+        if pytorch:
+            instrument(registry=registry)
+            next(steps := loop.steps(8))
         assert exporter.flush(30)
         before, started = used(), time.monotonic()
         for _ in registry.track(range(SECONDS * 100), samples=32):
             registry.record(GC)
+            next(steps)
             time.sleep(0.01)
         return (used() - before) / (time.monotonic() - started)
 
 
 def rows(folder: Path) -> Iterator[Row]:
     with servers.victoria_metrics(folder) as receiver:
+        everything = {"pytorch": True, "otlp_endpoint": receiver.otlp_endpoint}
         for work, settings in (
             ("Background CPU per rank", {}),
-            ("The same, also pushing OTLP", {"otlp_endpoint": receiver.otlp_endpoint}),
+            ("The same with everything on: PyTorch's probes and OTLP", everything),
         ):
             share = background_share(**settings)
             yield Row(work, f"{share:.2%} of a core", target="0.3%", met=share <= 0.003)

@@ -62,7 +62,7 @@ def rows(_: Path) -> Iterator[Row]:
     works = lambda: record_cycles(registry, CYCLES), with_prometheus_client(), with_opentelemetry()
     ours, client, otel = (seconds / CYCLES for seconds in interleaved(*works, rounds=ROUNDS))
     work = "One `GcStats`: construct, validate, record, fold"
-    yield faster(work, ours, "prometheus-client, pre-bound", client, 6)
+    yield faster(work, ours, "prometheus-client, pre-bound", client, 7)
     yield faster("The same", ours, "OpenTelemetry SDK", otel * 20, 100)
 
     batches = [(np.zeros((32, 4)), np.zeros(32))] * CYCLES

@@ -92,7 +92,7 @@ def rows(folder: Path) -> Iterator[Row]:
         assert len(scrape(clean).series.keys() ^ series) == 1  # our server's own error counter
         ours, theirs = interleaved(scraper(clean), scraper(peer), rounds=41)
         work = f"A scrape of {RANKS} ranks, {len(series):,} series"
-        yield faster(work, ours, "prometheus-client multiprocess", theirs, 2)
+        yield faster(work, ours, "prometheus-client multiprocess", theirs, 2.3)
         yield Row(
             "The node server's memory then", f"{resident_mib(on_demand_server(clean)):.0f} MiB"
         )

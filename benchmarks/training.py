@@ -78,6 +78,7 @@ def beside_traceml(folder: Path, sides: list, port: int) -> Row:
     command = [sys.executable, TRACEML / "bin/traceml", "run", loop.__file__, "--mode", "summary"]
     command += [f"--{host}=127.0.0.1" for host in ("aggregator-host", "aggregator-bind-host")]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command += [f"--aggregator-port={free_port()}"]
     with side(folder, command, "traceml", script_first=True, PYTHONPATH=str(TRACEML)) as traceml:
         rounds = [one_round([*sides, traceml], port, (32,), 20, 60) for _ in range(6)]
     ours, plain, theirs = map(statistics.fmean, zip(*rounds, strict=True))

@@ -15,6 +15,7 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
 import trainstat
+from tests.integrations.programs.common import let_gloo_finish
 from tests.integrations.timed import Parts, phases
 from tests.support.scrape import collect
 from trainstat.integrations.torch import instrument
@@ -121,4 +122,5 @@ if __name__ == "__main__":
     counts = {how: pending(how, group) for how in ("collective", "queued", "receive")}
     Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps([results, counts]))
     distributed.barrier()
+    let_gloo_finish()
     distributed.destroy_process_group()

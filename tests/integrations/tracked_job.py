@@ -13,6 +13,7 @@ from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader, IterableDataset
 
 import trainstat
+from tests.integrations.programs.common import let_gloo_finish
 from tests.support.scrape import collect
 
 torch.distributed.init_process_group("gloo")
@@ -124,4 +125,5 @@ for case in (prepared, prepared_stream, skipped, fabric, fitted, resumed, rebuil
 with open(f"{sys.argv[1]}/{os.environ['RANK']}.json", "w") as file:
     json.dump(results, file)
 torch.distributed.barrier()
+let_gloo_finish()
 torch.distributed.destroy_process_group()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 
 import torch
 from torch import nn
@@ -21,6 +22,12 @@ def dataset(samples):
 
 def loader(samples, **options):
     return DataLoader(dataset(samples), batch_size=4, **options)
+
+
+def let_gloo_finish():
+    """PyTorch aborts if Python exits while a gloo thread still has a collective's tensors."""
+    if torch.distributed.is_initialized():
+        time.sleep(1)
 
 
 class Account:
@@ -44,3 +51,4 @@ class Account:
         random = hashlib.sha256(bytes(torch.get_rng_state().tolist())).hexdigest()
         line = json.dumps({"result": vars(self) | more | {"random": random}})
         os.write(1, f"{line}\n".encode())
+        let_gloo_finish()

@@ -28,4 +28,5 @@ for epoch in itertools.count(1):
         break
 with open(f"result{account.rank}", "w") as result:
     print(epoch, account.samples["train"], *map(float.hex, account.losses), file=result)
+common.let_gloo_finish()
 distributed.destroy_process_group()
