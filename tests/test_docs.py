@@ -7,6 +7,7 @@ import pytest
 from scripts import metrics_page
 from tests.support import ROOT, code_blocks
 from tests.support.scrape import scrape
+from trainstat.catalog import METRICS
 
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
@@ -42,6 +43,23 @@ def test_every_variable_is_documented():
     pinned = re.findall(r"^TRAINSTAT_\w+", (ROOT / "tests/surface.txt").read_text(), re.M)
     documented = re.findall(r"TRAINSTAT_\w+", (ROOT / "docs/configuration.md").read_text())
     assert set(pinned) == set(documented)
+
+
+def test_every_metric_named_exists():
+    readme = (ROOT / "README.md").read_text()
+    main = re.findall(r"^\| `\w+Stats` \|[^|]*\| `(\w+)`", readme, re.M)
+    assert len(main) == 5
+    named = {f"trainstat_{name}" for name in main}
+    for page in MANUAL:
+        named.update(re.findall(r"\btrainstat_\w+", page.read_text()))
+    assert named - METRICS.keys() == set()
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    quoted = re.findall(r"`([^`]+)` on stderr", (ROOT / "docs/troubleshooting.md").read_text())
+    assert quoted
+    assert [message for message in quoted if message not in source] == []
 
 
 @pytest.mark.parametrize("code", code_blocks("docs/api.md", "python"))
