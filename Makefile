@@ -62,18 +62,19 @@ tools:
 	-scripts/fetch-tools .tools/sid sid promtool
 	-test -d .tools/conda/bin || micromamba create -qy -p .tools/conda -c conda-forge $(CONDA_TOOLS)
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+.venv/.pip:
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q "pip>=25.1"
+	touch $@
 
-.venv/.demo: pyproject.toml | $(BIN)/python
+.venv/.demo: pyproject.toml | .venv/.pip
 	$(BIN)/pip install -q -e ".[demo]"
 	touch $@
 
-.venv/.test: pyproject.toml | $(BIN)/python
+.venv/.test: pyproject.toml | .venv/.pip
 	$(BIN)/pip install -q -e . --group test
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/python
+.venv/.dev: pyproject.toml | .venv/.pip
 	$(BIN)/pip install -q -e ".[demo,grpc,lightning,transformers]" --group dev
 	touch $@

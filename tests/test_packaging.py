@@ -31,7 +31,7 @@ def wheel(folder):
 
 
 def git_url(folder):
-    shutil.copytree(ROOT / "src", folder / "src")
+    shutil.copytree(ROOT / "src", folder / "src", symlinks=True)
     for file in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / file, folder)
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
@@ -59,8 +59,10 @@ def test_the_demo_and_a_pytorch_job_run_once_installed(source, tmp_path, port, m
     assert list(tmp_path.glob("venv/lib/*/site-packages/trainstat/py.typed"))
 
     # PyTorch is borrowed from this environment. A plain path does not bring its trainstat along.
-    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run(sys.executable, "-m", "venv", "--without-pip", "other", cwd=tmp_path)
+    for environment in ("other", "venv"):
+        (packages,) = tmp_path.glob(f"{environment}/lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     prefix = {
         "by-run": (tmp_path / "venv/bin/trainstat", "run", "--"),
         "by-variable": ("env", "TRAINSTAT_INSTRUMENT=1"),
@@ -70,3 +72,6 @@ def test_the_demo_and_a_pytorch_job_run_once_installed(source, tmp_path, port, m
         done = run("env", f"TRAINSTAT_RUN={name}", *command, *program, cwd=tmp_path)
         assert done.stdout.startswith(str(packages))
         assert scrape(port).value("training_samples_total", run=name) == 10
+
+    done = run(*prefix["by-run"], "other/bin/python", "-c", "import torch", cwd=tmp_path)
+    assert "trainstat: PyTorch is not measured in" in done.stderr

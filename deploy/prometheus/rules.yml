@@ -679,12 +679,16 @@ groups:
             rank {{ $labels.rank }} of run {{ $labels.run }}.
           runbook_url: docs/runbooks.md#trainstatlossnotfinite
 
-      # Any fault in the last 10 minutes. `increase` misses those from before the first scrape.
+      # Most of these counters stay at 0, and leaving them out makes the alert cheap on a large cluster.
+      - record: trainstat:exporter_errors:nonzero
+        expr: trainstat_exporter_errors_total > 0
+
+      # Any fault in the last 10 minutes. The second half finds the first.
       - alert: TrainstatExporterErrors
         expr: |
-          (increase(trainstat_exporter_errors_total[10m]) > 0
-           or (trainstat_exporter_errors_total > 0
-               unless present_over_time(trainstat_exporter_errors_total[10m] offset 10m)))
+          (increase(trainstat:exporter_errors:nonzero[10m]) > 0
+           or (trainstat:exporter_errors:nonzero
+               unless present_over_time(trainstat:exporter_errors:nonzero[10m] offset 10m)))
           unless on (job, instance, run, rank) trainstat:rank_duplicate
         labels:
           severity: warning

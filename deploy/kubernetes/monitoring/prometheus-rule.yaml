@@ -527,11 +527,13 @@ spec:
               In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
               rank {{ $labels.rank }} of run {{ $labels.run }}.
             runbook_url: docs/runbooks.md#trainstatlossnotfinite
+        - record: trainstat:exporter_errors:nonzero
+          expr: trainstat_exporter_errors_total > 0
         - alert: TrainstatExporterErrors
           expr: |
-            (increase(trainstat_exporter_errors_total[10m]) > 0
-             or (trainstat_exporter_errors_total > 0
-                 unless present_over_time(trainstat_exporter_errors_total[10m] offset 10m)))
+            (increase(trainstat:exporter_errors:nonzero[10m]) > 0
+             or (trainstat:exporter_errors:nonzero
+                 unless present_over_time(trainstat:exporter_errors:nonzero[10m] offset 10m)))
             unless on (job, instance, run, rank) trainstat:rank_duplicate
           labels:
             severity: warning
