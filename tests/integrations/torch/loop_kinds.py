@@ -3,9 +3,12 @@
 """
 
 import itertools
+import queue
+import threading
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 KINDS = {}
@@ -148,6 +151,15 @@ def evaluation_that_forgets_no_grad_or_eval(job):
 
 
 @kind
+def evaluation_that_forgets_both(job):
+    train, held_out = loader(), loader(7)
+    for _ in range(2):
+        job.epoch(train)
+        sum(job.loss(batch).item() for batch in held_out)
+    return 44, 12, 2, 14, 12
+
+
+@kind
 def evaluation_of_a_few_batches(job):
     held_out = iter(loader(100))
     for batch in loader():
@@ -232,6 +244,46 @@ def two_endless_loaders(job):
 
 
 @kind
+def a_loader_for_each_task(job):
+    tasks = iter(loader(12)), iter(loader(12))
+    for task in (0, 1, 1, 0, 1, 0):
+        job.step(next(tasks[task]))
+    return 24, 6, 0, None, 6
+
+
+@kind
+def a_warm_up_whose_iterator_lives_on(job):
+    train = loader()
+    job.epoch(itertools.islice(kept := iter(train), 3))
+    job.epoch(train)
+    next(kept)
+    return 34, 9, 0, None, 9
+
+
+@kind
+def a_thread_that_prefetches(job):
+    def fill():
+        for batch in loader():
+            batches.put(batch)
+        batches.put(None)
+
+    batches = queue.Queue(2)
+    threading.Thread(target=fill).start()
+    job.epoch(iter(batches.get, None))
+    return 22, 6, 0, None, 6
+
+
+@kind
+def activation_checkpointing(job):
+    for reentrant in (True, False):
+        for x, _ in loader():
+            checkpoint(job.model, x.requires_grad_(), use_reentrant=reentrant).sum().backward()
+            job.update()
+        job.evaluate(loader(7))
+    return 44, 12, 2, 14, 12
+
+
+@kind
 def one_batch_ahead(job):
     batches = iter(loader())
     batch = next(batches)
@@ -292,6 +344,39 @@ def no_loader_and_two_optimisers(job):
         job.loss(synthetic()).backward()
         first.step(), second.step()
     return 20, 4, 0, None, 4
+
+
+@kind
+def no_loader_and_a_trial_on_other_rows(job):
+    job.model(torch.ones(2, 3))
+    job.epoch(synthetic() for _ in range(4))
+    return 20, 4, 0, None, 4
+
+
+@kind
+def no_loader_and_validation_with_gradients(job):
+    for _ in range(4):
+        job.model.train()
+        job.step(synthetic())
+        job.model.eval()
+        job.loss(synthetic(100))
+    return 20, 4, 0, None, 4
+
+
+@kind
+def no_loader_and_two_views_of_a_batch(job):
+    for x, y in [synthetic()] * 4:
+        (job.loss((x, y)) + job.loss((-x, y))).backward()
+        job.update()
+    return 20, 4, 0, None, 4
+
+
+@kind
+def no_loader_and_a_call_for_each_sample(job):
+    for _ in range(4):
+        sum(job.loss(synthetic(1)) for _ in range(10)).backward()
+        job.update()
+    return None, 4, 0, None, 4
 
 
 @kind

@@ -31,10 +31,29 @@ def test_the_counts_are_exact_and_the_weights_identical(kind, warnings):
     torch.manual_seed(0)
     expected = KINDS[kind](job := Job())
     assert weights(job) == weights(bare)
+    DEFAULT.refresh()  # as the end of the program does
     train, updates = loop("train"), collect().value("training_global_step", name="train")
     found = train["samples"], train["steps"], train["epochs"], loop("eval")["samples"], updates
     assert found == expected
     assert len(warnings()) == (train["samples"] is None)
+
+
+def test_a_sweep_with_no_loader_counts_the_samples_of_every_model(warnings):
+    find()
+    for job in [Job(), Job(), Job()]:
+        job.epoch(synthetic() for _ in range(5))
+    assert (loop("train")["samples"], loop("train")["steps"], warnings()) == (75, 15, [])
+
+
+def test_the_rate_has_the_samples_of_both_loaders_whichever_leads(now):
+    find()
+    job, short, long = Job(), loader(8), iter(loader(40))
+    for _ in range(5):
+        for first, second in zip(short, long, strict=False):
+            (job.loss(first) + job.loss(second)).backward()
+            job.update()
+            now.seconds += 1
+    assert collect().value("training_samples_per_second", name="train") == pytest.approx(8)
 
 
 def scalars():

@@ -1,6 +1,7 @@
 """One epoch of one loader, as the loop finder sees it."""
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from trainstat.runtime import clock, process
@@ -15,7 +16,8 @@ _MAX_WAITING = 1024
 class Feed:
     def __init__(self, finder: Any, loader: int, made: float, set_up: float, tracked: bool) -> None:
         self._finder, self.loader = finder, loader
-        self.made = made  # when its iterator was
+        self.made = made  # when its iterator was created
+        self.thread = get_ident()  # the one that draws from it
         self.mark: Mark = {}  # the phases' times at `began`
         self.tracked = tracked  # by the program, which then counts it itself
         self.role: str | None = None  # TRAIN or EVAL, once that is known
@@ -26,6 +28,7 @@ class Feed:
         self.used = False  # by any forward pass
         self.evaluated = False  # by one that cannot be training
         self.updates = 0  # of the weights, in the whole process, before its latest batch
+        self.step = -1  # the number of the loop's step that its latest counted batch was in
         self.over: float | None = None  # when it ran out or was dropped
         self.whole = self.peeked = False
 

@@ -4,18 +4,19 @@ A loader's batches are training data if a backward pass follows them, and evalua
 forward passes do. Until one of the two has happened they wait, uncounted.
 """
 
+from threading import get_ident
 from typing import Any
 
 from trainstat.integrations.torch.evaluation import Evaluation
 from trainstat.integrations.torch.feed import EVAL, TRAIN, Feed
 from trainstat.integrations.torch.forward import ForwardTimes
+from trainstat.integrations.torch.found_loop import FoundLoop
 from trainstat.integrations.torch.loaderless import Loaderless, is_model
 from trainstat.integrations.torch.patching import Args, Kwargs
 from trainstat.integrations.torch.updates import Updates
 from trainstat.runtime import clock, process
 from trainstat.store.store import Store
 from trainstat.tracking.batch_size import BatchSize
-from trainstat.tracking.stopwatch import Stopwatch
 from trainstat.tracking.timeline import EVALUATION, RUNS_LOOP, Timeline
 
 _MAX_REMEMBERED = 64  # loaders, and modules
@@ -27,21 +28,19 @@ class LoopFinder:
     def __init__(self, store: Store, forward_times: ForwardTimes) -> None:
         self.automatic = self.paused = False
         self.name: str | None = None  # the first one given to `instrument`
-        self._store, self._forward_times = store, forward_times
+        self._forward_times = forward_times
         self._timeline, self.faults = store.part(Timeline), store.faults
         self.evaluation = Evaluation(self._timeline)
         self._updates, self._loaderless = Updates(store), Loaderless(store)
         self._latest: Feed | None = None  # the last to give a batch, until a backward pass
         self._waiting: list[Feed] = []  # those with uncounted batches
-        # By role: the feed whose batches are the steps. Any others add their samples to those.
-        self._leads: dict[str, Feed] = {}
-        self._stopwatches: dict[str, Stopwatch] = {}
-        self._users_roles: set[str] = set()  # those whose loops the program measures itself
-        self._counted_roles: set[str] = set()
+        self._loops = {role: FoundLoop(store, role) for role in (TRAIN, EVAL)}
+        self._training, self._evaluating = self._loops[TRAIN], self._loops[EVAL]
         self._training_loaders: set[int] = set()
         self._modes: dict[int, bool] = {}  # each trained module's `training` at the time
         self._unused = 0  # training batches that no backward pass has followed yet
         self._in_step = False
+        store.refreshers.append(self._refresh)
 
     def found_feed(self, loader: int, made: float, set_up: float) -> Feed:
         return Feed(self, loader, made, set_up, tracked=False)
@@ -58,9 +57,12 @@ class LoopFinder:
 
     def may_count(self, role: str) -> bool:
         """Whether to count this loop on the program's behalf. A caller that hears True does."""
-        if self._counts_role(role):
-            self._counted_roles.add(role)
-        return self._counts_role(role)
+        loop = self._loops.get(role)  # a framework has other loops too
+        if not self.automatic or (loop and loop.left_to_user):
+            return False
+        if loop:
+            loop.counted = True
+        return True
 
     def pause(self, paused: bool) -> None:
         """While a framework runs the loop."""
@@ -70,7 +72,8 @@ class LoopFinder:
 
     def stop_counting(self) -> None:
         self.automatic = False
-        self._stopwatches.clear()
+        for loop in self._loops.values():
+            loop.stop_recording()
 
     def user_stepped(self) -> None:
         evaluates = self._timeline.phase == EVALUATION or self.evaluation.paused
@@ -95,19 +98,18 @@ class LoopFinder:
         elif (
             feed.role == EVAL
             and self._updates.count == feed.updates + 1
-            and TRAIN not in self._leads
+            and self._training.lead is None
         ):
-            self._end_epoch(feed)  # it only began with a warm-up
+            self._end_epoch(feed)  # its latest batch was trained on, so it is no evaluation
             self._assign(feed, TRAIN)
         if feed.role == EVAL:
             self.evaluation.begin()
         elif feed.role == TRAIN or not feed.drawn:
-            if self._waiting or not feed.drawn or len(self._leads) > 1:
+            if self._waiting or not feed.drawn or self._evaluating.lead:
                 self._settle_ended(training_goes_on=feed.role == TRAIN)
             self.evaluation.end()
-        role = feed.role or ""
-        if self._leads.get(role) is feed and role in self._stopwatches:
-            self._stopwatches[role].end_step(feed.asked)
+        if feed.role:
+            self._loops[feed.role].requested(feed)
 
     def fetched(self, feed: Feed) -> None:
         if feed not in self._waiting:
@@ -122,7 +124,7 @@ class LoopFinder:
         if feed.whole:
             self._count(feed)  # a loop that fetches ahead has not used these yet
         if feed in self._waiting and (feed.role or (feed.whole and not feed.used)):
-            self._waiting.remove(feed)  # drawn for a `break`, or for something else than a model
+            self._waiting.remove(feed)  # drawn just before a `break`, or never given to a model
         self._end_epoch(feed)
 
     def forward(self, module: Any, trains: bool, args: Args, kwargs: Kwargs) -> bool:
@@ -146,7 +148,8 @@ class LoopFinder:
         if trains:
             self._train(module, args, kwargs)
             return False
-        # Within a step it is a teacher or a generator. With no loader, steps have no known start.
+        # A pass without gradients within a step is a teacher's or a generator's. A loop with no
+        # loader does not show where its steps begin, so there only a named model is evaluated.
         between_steps = not self._in_step and (
             named or (mode is not None and self._training_loaders)
         )
@@ -169,19 +172,20 @@ class LoopFinder:
         if self._unused:
             self._unused -= 1
         elif self._lacks_loader() and self._loaderless.backward(within_optimizer=within_optimizer):
-            self._counted_roles.add(TRAIN)
+            self._training.counted = True
             self._updates.new_step()
 
     def updated(self, optimizer: Any) -> None:
         if self._waiting:  # the gradients came from `torch.autograd.grad`
             self._take_as_training()
-        if (lead := self._leads.get(TRAIN)) and lead.over:
+        if (lead := self._training.lead) and lead.over:
             self._end_epoch(lead)
         first = self._updates.stepped(
             optimizer, self.name or (TRAIN if self.automatic else "default")
         )
-        if self._counts_role(TRAIN) and self._loaderless.updated(optimizer, first=first):
-            self._counted_roles.add(TRAIN)
+        counts = self.automatic and not self._training.left_to_user
+        if counts and self._loaderless.updated(optimizer, first=first):
+            self._training.counted = True
             self._updates.new_step()
         if first and self.automatic:
             self._updates.rate(optimizer)
@@ -206,16 +210,21 @@ class LoopFinder:
         self._latest, self._in_step = None, False
         feeds = sorted(self._waiting, key=lambda feed: not feed.tracked) if self._waiting else []
         for feed in feeds:
-            has_trained = feed.loader in self._training_loaders
-            if feed.role is None and feed.was_a_peek(feeds, has_trained=has_trained):
-                feed.peeked = True
-                self._waiting.remove(feed)
-            elif feed.role is None:
-                self._assign(feed, TRAIN)
+            if feed.role is None:
+                if feed.thread != get_ident() and not feed.tracked:
+                    self._waiting.remove(feed)  # only the training thread's loaders are followed
+                elif feed.was_a_peek(feeds, has_trained=feed.loader in self._training_loaders):
+                    feed.peeked = True
+                    self._waiting.remove(feed)
+                else:
+                    self._assign(feed, TRAIN)
             self._count(feed)
 
     def _take_up_again(self, feed: Feed) -> None:
-        """If that is in the very next step, it was no peek but the first of two loaders."""
+        """A feed that was taken for a peek is asked for another batch.
+
+        In the very next step, that makes it the first of two loaders. Later, it starts afresh.
+        """
         feed.peeked = False
         if self._updates.count <= feed.updates + 1 and feed.loader not in self._training_loaders:
             self._waiting.append(feed)
@@ -223,6 +232,11 @@ class LoopFinder:
         else:
             feed.waiting, feed.drawn, feed.began = [], 0, feed.asked
             feed.used = feed.evaluated = False
+
+    def _refresh(self) -> None:
+        """A program's last evaluation has nothing after it that would show what it was."""
+        if self._timeline.is_training_thread():
+            self._settle_ended(training_goes_on=False)
 
     def _settle_ended(self, *, training_goes_on: bool) -> None:
         """Decide on the loaders that are over, with no backward pass since."""
@@ -252,58 +266,35 @@ class LoopFinder:
         if role is None or feed not in self._waiting:
             return
         self._waiting.remove(feed)
-        batches, feed.waiting = feed.waiting, []
-        if role not in self._leads:
-            self._leads[role] = feed
+        loop = self._loops[role]
+        if loop.lead is None:
             if role == TRAIN:
                 self._unused = 0
                 self._loaderless.stop()
-            if self.may_count(role):
-                self._stopwatches[role] = Stopwatch(self._store, role, batches[0][1])
-        leads, stopwatch = self._leads[role] is feed, self._stopwatches.get(role)
-        if leads and role == TRAIN:
-            self._unused += len(batches)
+            loop.begin_epoch(feed, record=self.may_count(role))
+        # Until it trains, this process may be no rank, and must stay silent.
+        steps = loop.count(feed, warn=bool(self._training_loaders))
+        if steps and role == TRAIN:
+            self._unused += steps
             self._updates.new_batch()
-        for size, asked, waited in batches:
-            samples = None if isinstance(size, str) else size
-            if stopwatch and samples is None and self._training_loaders:
-                self._store.faults.warn(
-                    f"cannot count the samples in a batch of the {role} loop: {size}. "
-                    "trainstat.track(loader, samples=...) would",
-                    key=("found samples", role),
-                )
-            if stopwatch and leads:
-                stopwatch.end_step(asked)
-                stopwatch.batch(samples, None, waited)
-            elif stopwatch:
-                stopwatch.another_batch(samples, waited)
 
     def _end_dropped_epochs(self) -> None:
-        """`next(iter(loader))` drops its iterator before the step has even begun."""
-        for feed in [feed for feed in self._leads.values() if feed.over]:
-            self._end_epoch(feed)
+        """`next(iter(loader))` drops its iterator before the step, whose epoch ends here."""
+        for loop in self._loops.values():
+            if loop.lead and loop.lead.over:
+                self._end_epoch(loop.lead)
 
     def _end_epoch(self, feed: Feed) -> None:
-        role = feed.role or ""
-        if self._leads.get(role) is feed:
-            del self._leads[role]
-            if stopwatch := self._stopwatches.pop(role, None):
-                stopwatch.end(whole=feed.whole)
-        if role == EVAL:
+        if feed.role and (loop := self._loops[feed.role]).lead is feed:
+            loop.end_epoch(whole=feed.whole)
+        if feed.role == EVAL:
             self.evaluation.end()
 
     def _lacks_loader(self) -> bool:
-        return TRAIN not in self._leads and self._counts_role(TRAIN)
-
-    def _counts_role(self, role: str) -> bool:
-        return self.automatic and role not in self._users_roles
+        return self._training.lead is None and self.automatic and not self._training.left_to_user
 
     def _leave_to_user(self, role: str) -> None:
-        """Take back what was counted of a loop that the program turns out to measure itself."""
-        if role not in self._users_roles:
-            self._users_roles.add(role)
-            self._stopwatches.pop(role, None)
+        if not self._loops[role].left_to_user:
             if role == TRAIN:
                 self._loaderless.stop()
-            if role in self._counted_roles:
-                self._store.channels["loop"].pop(role, None)
+            self._loops[role].leave_to_user()

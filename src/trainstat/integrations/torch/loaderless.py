@@ -1,6 +1,7 @@
 """The steps of a loop that has no DataLoader. Each backward pass ends one."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -14,6 +15,7 @@ from trainstat.tracking.timeline import Timeline
 
 _MAX_HELD = 256
 _SEVERAL = "it calls several models, each perhaps on the same batch"
+_REPEATED = "it calls the model several times for one backward pass"
 
 
 def is_model(module: Any) -> bool:
@@ -25,7 +27,7 @@ class Loaderless:
 
     If the steps begin with different models, as a GAN's do, one batch passes several times. Then
     a step is an update of the weights, and has no samples. The first update's steps are held back
-    until that is known.
+    until that is known. A model that takes over for good, as in a sweep, continues the loop.
     """
 
     def __init__(self, store: Store) -> None:
@@ -33,10 +35,12 @@ class Loaderless:
         self._stopwatch: Stopwatch | None = None
         self._began: float | None = None
         self._model: int | None = None  # the first one called in every step
+        self._models: WeakValueDictionary[int, Any] = WeakValueDictionary()  # all that were so
         self._time_major = False
-        self._call: tuple[int, int | str] | None = (
-            None  # this step's: the model, samples or why not
-        )
+        # This step's first model, its `training`, and its samples or why they are unknown.
+        self._call: tuple[int, bool, int | str] | None = None
+        # Whether that model's calls disagree about the samples, in this step and in the last.
+        self._unclear = self._was_unclear = False
         self._held: list[tuple[int | str, float]] | None = []
         self._several_models = self._had_loader = self._in_optimizer = False
         self._optimizers: set[int] = set()
@@ -45,16 +49,25 @@ class Loaderless:
         store.refreshers.append(lambda: self._release() if timeline.is_training_thread() else None)
 
     def forward(self, module: Any, args: Args, kwargs: Kwargs) -> None:
-        if self._call is None and (id(module) == self._model or is_model(module)):
-            if self._model is None:
-                self._model, self._began = id(module), self._began or clock.monotonic()
-                flags = (getattr(part, "batch_first", None) for part in module.modules())
-                self._time_major = any(flag is False for flag in flags)
-            self._call = id(module), self._samples(args, kwargs)
+        call, model = self._call, id(module)
+        if call is None and (model == self._model or is_model(module)):
+            if model != self._model and self._takes_over(model):
+                self._adopt(module)
+            self._call = model, module.training, self._samples(args, kwargs)
+        elif call and call[0] == model:
+            # The earlier call may have been a trial or a validation, with no backward pass. Calls
+            # on the same number of rows are views of one batch, unless each has a single row.
+            samples = self._samples(args, kwargs)
+            self._unclear = call[1] == module.training and (
+                self._unclear or samples != call[2] or samples == 1
+            )
+            self._call = model, module.training, samples
 
     def backward(self, *, within_optimizer: bool) -> bool:
         """Return whether that ended a step."""
         call, self._call = self._call, None
+        unclear = self._unclear and self._was_unclear
+        self._unclear, self._was_unclear = False, self._unclear
         again, self._in_optimizer = self._in_optimizer, within_optimizer  # as L-BFGS does
         if again or (self._had_loader and len(self._optimizers) > 1):
             return False
@@ -67,7 +80,11 @@ class Loaderless:
                 self._step(_SEVERAL, held[-1][1])
         if self._several_models or (call is None and self._model is not None):
             return False
-        self._step(call[1] if call else "its forward pass is compiled", clock.monotonic())
+        samples = call[2] if call else "its forward pass is compiled"
+        if unclear:
+            samples = _REPEATED
+            self._held = self._held and [(samples, ended) for _, ended in self._held]
+        self._step(samples, clock.monotonic())
         return True
 
     def updated(self, optimizer: object, *, first: bool) -> bool:
@@ -90,6 +107,17 @@ class Loaderless:
         self._stopwatch = self._began = self._model = self._call = None
         self._had_loader, self._several_models, self._held = True, False, []
         self._updates = 0
+
+    def _takes_over(self, model: int) -> bool:
+        """Whether this is the loop's first model, or a new one in a loop that had only one."""
+        settled = self._held is None and not self._several_models
+        return self._model is None or (settled and model not in self._models)
+
+    def _adopt(self, module: Any) -> None:
+        self._model, self._began = id(module), self._began or clock.monotonic()
+        self._models[id(module)] = module
+        flags = (getattr(part, "batch_first", None) for part in module.modules())
+        self._time_major = any(flag is False for flag in flags)
 
     def _samples(self, args: Args, kwargs: Kwargs) -> int | str:
         if self._time_major:

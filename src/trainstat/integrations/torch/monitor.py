@@ -1,6 +1,7 @@
 """`instrument`, and the monitor that turns what the probes see into one store's metrics."""
 
 import gc
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ from trainstat.tracking.timeline import (
     OPENS_PHASE,
     OPTIMIZER,
     RUNS_BACKWARD,
+    RUNS_LOOP,
     WAITING,
     Timeline,
 )
@@ -145,7 +147,7 @@ class Monitor:
             feed.fetched(batch, epoch.size)
 
     def forward_began(self, module: Any, args: Args, kwargs: Kwargs, outermost: bool) -> Any:
-        if not self.timeline.takes_probes():
+        if not (self.timeline.takes_probes() or self._returns_to_main_thread()):
             return None
         module, trains = unwrapped(module), torch.is_grad_enabled()
         evaluates = False
@@ -230,6 +232,11 @@ class Monitor:
         # The norm of sharded gradients is itself sharded, and would need a collective.
         if self.timeline.is_training_thread() and type(norm) is torch.Tensor:
             self.driver.clipped(norm)
+
+    def _returns_to_main_thread(self) -> bool:
+        """A prefetching thread draws the first batch, and so is taken for the training thread."""
+        trains = threading.current_thread() is threading.main_thread() and torch.is_grad_enabled()
+        return trains and self.timeline.claim(RUNS_LOOP) and self.timeline.takes_probes()
 
     def _runs_on(self, device: Any) -> None:
         self.timeline.end_startup()
