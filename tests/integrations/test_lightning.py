@@ -70,6 +70,13 @@ def test_counts_accumulated_and_uneven_batches_and_validation_apart():
     assert loop("eval") == {"samples": 36, "tokens": 108, "steps": 12, "epochs": 4, "active": 0}
 
 
+def test_a_hook_that_fails_costs_one_warning_and_not_the_job(monkeypatch, warnings):
+    monkeypatch.delattr(lightning.Trainer, "is_last_batch")  # as another version might
+    trainer(TrainstatCallback(), max_epochs=2).fit(model := Model(), batches(22))
+    assert sum(model.trained) == loop("train")["samples"] == 44
+    assert ["is_last_batch" in warning for warning in warnings()] == [True]
+
+
 def test_counts_testing_and_prediction():
     runner = trainer(TrainstatCallback())
     runner.test(Model(), batches(7), verbose=False)

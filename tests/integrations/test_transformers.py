@@ -67,6 +67,12 @@ def test_counts_accumulated_and_uneven_batches_and_evaluation_apart(trainer, war
     assert not warnings()
 
 
+def test_a_hook_that_fails_costs_one_warning_and_not_the_job(trainer, monkeypatch, warnings):
+    monkeypatch.setattr(TrainstatCallback, "_progress", None)
+    assert trainer(TrainstatCallback()).train().global_step == 12
+    assert (loop("train")["samples"], len(warnings())) == (44, 1)
+
+
 def test_counts_evaluation_and_prediction_without_training(trainer):
     runner = trainer(TrainstatCallback())
     runner.evaluate()

@@ -4,6 +4,7 @@ The probes run in every process that imports torch, launchers and loader workers
 becomes a rank, with an exporter and threads, only when it trains or joins a process group.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from trainstat import exporter
 from trainstat.integrations.lightning_hooks import Hooks
 from trainstat.integrations.torch.monitor import Monitor
-from trainstat.integrations.torch.patching import Args, Kwargs, Probe
+from trainstat.integrations.torch.patching import RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.probes import declare
 from trainstat.integrations.torch.sites.frameworks import LIGHTNING
 from trainstat.registry import registry_of
@@ -63,13 +64,14 @@ def _lightning(probe: Probe, package: Any) -> None:
         if not (_monitor and _monitor.alive()):
             return None
         callback = kind(registry=registry_of(_monitor.store))
-        callback.stand_in(_monitor.finder)
+        callback._stand_in(_monitor.finder)
         trainer.callbacks.insert(0, callback)
         return trainer, callback
 
     def remove(token: Any, result: object) -> None:
         trainer, callback = token
-        callback.end_run(trainer)
+        if result is RAISED:  # Lightning calls `on_exception` later, when this callback is gone
+            callback.on_exception(trainer, None, sys.exc_info()[1])
         trainer.callbacks[:] = [other for other in trainer.callbacks if other is not callback]
 
     probe.wrap(package, "Trainer._run", add, remove)
@@ -85,7 +87,7 @@ def _transformers(probe: Probe, module: Any) -> None:
         if any(isinstance(callback, TrainstatCallback) for callback in callbacks):
             return None
         callback = TrainstatCallback(registry=registry_of(_monitor.store))
-        callback._trainstat_stand_in(_monitor.finder)
+        callback._stand_in(_monitor.finder)
         callbacks.insert(0, callback)
         return callbacks, callback
 

@@ -2,17 +2,15 @@
 
 import inspect
 import math
-import sys
-from functools import partial
 from typing import Any
 
-from trainstat.integrations.callback_steps import Loop
+from trainstat.integrations.callbacks import LoopCallback, hooks_never_raise
 from trainstat.integrations.torch.monitor import Monitor
 from trainstat.integrations.torch.updates import learning_rate
-from trainstat.registry import Registry, store_of
+from trainstat.registry import Registry
 from trainstat.runtime import ending
 from trainstat.tracking.batch_size import BatchSize
-from trainstat.tracking.counts import Count, Counts
+from trainstat.tracking.counts import Count
 from trainstat.tracking.timeline import EVALUATION
 
 _STEPS = {
@@ -23,7 +21,8 @@ _STEPS = {
 }
 
 
-class Hooks:
+@hooks_never_raise
+class Hooks(LoopCallback):
     def __init__(
         self,
         *,
@@ -31,30 +30,12 @@ class Hooks:
         tokens: Count[Any] = None,
         registry: Registry | None = None,
     ) -> None:
-        self._store = store_of(registry)
-        self._anew = partial(type(self), samples=samples, tokens=tokens, registry=registry)
-        self._counts = Counts(self._store, "TrainstatCallback", samples, tokens)
-        self._loops = {name: Loop(self._store, name) for name in _STEPS}
+        super().__init__(_STEPS, samples, tokens, registry)
         self._sizes: dict[str, BatchSize] = {}
-        self._monitor: Monitor | None = None
         self._unseen: set[str] = set()
         self._passed_on: dict[str, object] = {}
-        self._from_the_start = self._evaluating = self._stands_in = False
+        self._from_the_start = self._evaluating = False
         self._epoch_steps, self._accumulation = 0, 1
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._anew, ()  # for strategies that spawn their ranks
-
-    def stand_in(self, finder: Any) -> None:
-        """Measure on behalf of a program that did not ask, and give way to what it does itself."""
-        self._stands_in = True
-        for name, loop in self._loops.items():
-            loop.wanted = partial(finder.may_count, name)
-
-    def end_run(self, trainer: Any) -> None:
-        """For a stand-in, which is gone by the time that Lightning calls `on_exception`."""
-        if (error := sys.exc_info()[1]) is not None:
-            self.on_exception(trainer, None, error)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # A step that takes the iterator draws its own batches, and callbacks are not shown them.
@@ -69,12 +50,12 @@ class Hooks:
         self._finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish()
         if self._monitor:
             if trainer.received_sigterm:  # Lightning then exits with 0
                 ending.stopping()
             else:
                 ending.failing(exception)
-        self._finish()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._drive(trainer)  # again, in case the module's `setup` started an exporter
@@ -164,10 +145,7 @@ class Hooks:
     def _drive(self, trainer: Any) -> None:
         if self._stands_in and sum(isinstance(other, Hooks) for other in trainer.callbacks) > 1:
             return
-        self._monitor = monitor = Monitor.of(self._store)
-        if monitor:
-            if not self._stands_in:
-                monitor.wake()
+        if monitor := self._find_monitor():
             monitor.drive(_Learning(self, monitor))
 
     def _begin(self, name: str, loader: object) -> None:
@@ -195,19 +173,20 @@ class Hooks:
             (timeline.enter if evaluating else timeline.leave)(EVALUATION)
 
     def _report_progress(self, trainer: Any) -> None:
-        if self._monitor and "train" not in self._monitor.scalars.users_progress:
+        if self._monitor:
             # `global_step` counts each optimiser's steps, and the estimate only one's.
             planned = trainer.max_steps if trainer.max_steps >= 0 else None
             if len(trainer.optimizers) == 1 and trainer.max_epochs is not None:
                 planned = trainer.estimated_stepping_batches
             known = planned is not None and 0 <= planned < math.inf
-            self._monitor.scalars.progress(trainer.global_step, planned if known else None, "train")
+            self._progress(trainer.global_step, planned if known else None)
 
     def _pass_on_logged(self, trainer: Any, name: str) -> None:
         """Reads Lightning's own table: `callback_metrics` would compute, and so wait for others."""
-        table = getattr(trainer._logger_connector, "_callback_metrics", {})
-        for key, value in table.items() if self._monitor else ():
-            if self._monitor and self._passed_on.get(key) is not value:
+        if self._monitor is None:
+            return
+        for key, value in getattr(trainer._logger_connector, "_callback_metrics", {}).items():
+            if self._passed_on.get(key) is not value:
                 self._passed_on[key] = value
                 if (name, key) != ("train", "loss"):  # that is taken from the backward pass
                     self._monitor.scalars.put(name, key, value)

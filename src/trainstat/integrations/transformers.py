@@ -10,12 +10,12 @@ from accelerate.state import GradientState  # type: ignore[import-untyped]
 from transformers import TrainerCallback
 
 from trainstat.adapters.loop import Batch
-from trainstat.integrations.callback_steps import Loop
+from trainstat.integrations.callbacks import LoopCallback, hooks_never_raise
 from trainstat.integrations.torch.monitor import Monitor
 from trainstat.integrations.torch.updates import learning_rate
-from trainstat.registry import Registry, store_of
+from trainstat.registry import Registry
 from trainstat.tracking.batch_size import BatchSize
-from trainstat.tracking.counts import Count, Counts
+from trainstat.tracking.counts import Count
 from trainstat.tracking.scalars import Scalars
 
 __all__ = ["TrainstatCallback"]
@@ -27,7 +27,8 @@ _NOT_PASSED_ON = (
 )
 
 
-class TrainstatCallback(TrainerCallback):
+@hooks_never_raise
+class TrainstatCallback(LoopCallback, TrainerCallback):
     """Measures the loops "train" and "eval", and all that `instrument` does.
 
     `samples` and `tokens` are a number per batch or a function of the model's keyword arguments.
@@ -41,22 +42,16 @@ class TrainstatCallback(TrainerCallback):
         tokens: Count[Any] = None,
         registry: Registry | None = None,
     ) -> None:
-        self._store = store_of(registry)
-        self._anew = partial(type(self), samples=samples, tokens=tokens, registry=registry)
-        self._counts = Counts(self._store, "TrainstatCallback", samples, tokens)
-        self._train, self._eval = Loop(self._store, "train"), Loop(self._store, "eval")
-        self._monitor: Monitor | None = None
+        super().__init__(("train", "eval"), samples, tokens, registry)
+        self._train, self._eval = self._loops["train"], self._loops["eval"]
         self._losses: _Losses | None = None
         self._sizes: tuple[int | None, Any] | None = None  # the latest batch's samples and tokens
         self._waited: float | None = None
         self._skips_padding, self._padding = False, None
-        self._from_the_start = self._optimizing = self._training = self._stands_in = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._anew, ()  # for hyperparameter searches
+        self._from_the_start = self._optimizing = self._training = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._skips_padding = args.include_num_input_tokens_seen == "non_padding"
+        self._skips_padding = getattr(args, "include_num_input_tokens_seen", "") == "non_padding"
         self._padding = getattr(kwargs.get("processing_class"), "pad_token_id", None)
         Monitor.of(self._store)  # its probes see `train` and `evaluate` begin
 
@@ -66,7 +61,7 @@ class TrainstatCallback(TrainerCallback):
         self._drive(kwargs["model"])
         self._training = True
         self._from_the_start = float(state.epoch or 0).is_integer()
-        self._report_progress(state)
+        self._progress(state.global_step, state.max_steps or None)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         if self._monitor:
@@ -77,13 +72,13 @@ class TrainstatCallback(TrainerCallback):
             self._waited, self._optimizing, self._sizes = self._train.waited(), True, None
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
-        self._count(self._train, "train", self._waited)
+        self._count("train", self._waited)
         self._waited = None if self._waited is None else 0.0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.on_substep_end()
         self._optimizing = False
-        self._report_progress(state)
+        self._progress(state.global_step, state.max_steps or None)
 
     def on_log(self, *_: Any, logs: Mapping[str, Any] | None = None, **__: Any) -> None:
         if not (self._monitor and self._losses):
@@ -112,7 +107,7 @@ class TrainstatCallback(TrainerCallback):
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._monitor:
-            self._count(self._eval, "eval", self._eval.waited())
+            self._count("eval", self._eval.waited())
         else:  # it was added to the Trainer later, and has missed this batch
             self._trainstat_evaluating(kwargs["model"])
 
@@ -120,12 +115,6 @@ class TrainstatCallback(TrainerCallback):
         self._trainstat_evaluated(True)  # for a subclass with an evaluation loop of its own
 
     on_predict = on_evaluate
-
-    def _trainstat_stand_in(self, finder: Any) -> None:
-        """Measure on behalf of a program that did not ask, and give way to what it does itself."""
-        self._stands_in = True
-        self._train.wanted = partial(finder.may_count, "train")
-        self._eval.wanted = partial(finder.may_count, "eval")
 
     # The probes call these three, for which the Trainer has no hook.
 
@@ -144,11 +133,8 @@ class TrainstatCallback(TrainerCallback):
     _trainstat_trained = on_train_end
 
     def _drive(self, model: Any) -> None:
-        self._monitor = monitor = Monitor.of(self._store)
-        if monitor:
+        if monitor := self._find_monitor():
             self._losses = _Losses(monitor.scalars)
-            if not self._stands_in:
-                monitor.wake()
             monitor.drive(self._losses)
             # The Trainer shows callbacks no batch, so each one's size is noted at the model.
             note = weakref.WeakMethod(self._note)  # the model may outlive this callback
@@ -175,7 +161,7 @@ class TrainstatCallback(TrainerCallback):
             return (ids != self._padding).sum()
         return ids.numel()  # type: ignore[union-attr]
 
-    def _count(self, loop: Loop, name: str, waited: float | None) -> None:
+    def _count(self, name: str, waited: float | None) -> None:
         if not self._monitor:
             return
         if self._sizes is None:
@@ -187,12 +173,8 @@ class TrainstatCallback(TrainerCallback):
             channel = self._store.channel("loop", name)
             self._monitor.scalars.read(tokens, lambda n: channel.add(Batch(None, int(n), None)))
             tokens = None
-        loop.batch(samples, tokens, waited)
-        loop.end_step()
-
-    def _report_progress(self, state: Any) -> None:
-        if self._monitor and "train" not in self._monitor.scalars.users_progress:
-            self._monitor.scalars.progress(state.global_step, state.max_steps or None, "train")
+        self._loops[name].batch(samples, tokens, waited)
+        self._loops[name].end_step()
 
 
 class _Losses:
