@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from accelerate.state import GradientState  # type: ignore[import-untyped]
 from transformers import TrainerCallback
 
@@ -143,6 +144,8 @@ class TrainstatCallback(LoopCallback, TrainerCallback):
     def _note(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._optimizing and self._sizes:
             return  # another pass over the same batch
+        if torch.jit.is_tracing():
+            return  # shapes are tensors then, and comparing them prints warnings
         if kwargs.get("past_key_values") is None and kwargs.get("encoder_outputs") is None:
             # Not generation, which calls the model for each token and beam.
             main = getattr(module, "main_input_name", "input_ids")

@@ -1,6 +1,7 @@
 """What `trainstat run` finds in an unmarked loop."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -119,6 +120,26 @@ def test_time_major_input_with_no_loader_has_no_samples(warnings):
         model(torch.ones(35, 8, 3))[0].sum().backward()
     assert (loop("train")["samples"], loop("train")["steps"]) == (None, 3)
     assert ["batch_first" in warning for warning in warnings()] == [True]
+
+
+def test_tracing_a_model_prints_no_warning(recwarn):
+    find()
+    torch.jit.trace(Job().model.eval(), torch.ones(5, 3))
+    assert not [caught for caught in recwarn if caught.category is torch.jit.TracerWarning]
+
+
+def test_a_frozen_teacher_leaves_forward_passes_measured(warnings):
+    teacher = torch.jit.freeze(torch.jit.script(torch.nn.Linear(3, 1).eval()))
+    find()
+    Job().epoch((x, teacher(x)) for x, _ in loader())
+    assert (collect().value("training_forward_duration_seconds_count"), warnings()) == (6, [])
+
+
+def test_gradient_clipping_can_still_be_pickled():
+    original = torch.nn.utils.clip_grad_norm_
+    find()
+    for function in (original, torch.nn.utils.clip_grad_norm_):
+        assert pickle.loads(pickle.dumps(function)) is function
 
 
 def test_a_fault_in_the_finder_never_reaches_a_tracked_loop(monkeypatch, warnings):

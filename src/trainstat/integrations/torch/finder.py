@@ -131,7 +131,8 @@ class LoopFinder:
         """Return whether this pass is an evaluation by itself, with no loader to end it."""
         mode, latest = self._modes.get(id(module)), self._latest
         named = self.name is not None and self._forward_times.find(module) is not None
-        switched = not module.training and (mode or (named and mode is None))  # by `.eval()`
+        training = getattr(module, "training", False)  # a frozen TorchScript module has none
+        switched = not training and (mode or (named and mode is None))  # by `.eval()`
         fresh = latest is not None and latest in self._waiting
         if latest and fresh and latest.role is None:
             latest.used = True
@@ -146,7 +147,7 @@ class LoopFinder:
         if self.evaluation.open and (switched or not trains):
             return False
         if trains:
-            self._train(module, args, kwargs)
+            self._train(module, training, args, kwargs)
             return False
         # A pass without gradients within a step is a teacher's or a generator's. A loop with no
         # loader does not show where its steps begin, so there only a named model is evaluated.
@@ -194,14 +195,14 @@ class LoopFinder:
         if self.automatic:
             self._updates.log("grad_norm", norm)
 
-    def _train(self, module: Any, args: Args, kwargs: Kwargs) -> None:
+    def _train(self, module: Any, training: bool, args: Args, kwargs: Kwargs) -> None:
         self.evaluation.end()
         self._in_step = True
         if id(module) not in self._modes and len(self._modes) >= _MAX_REMEMBERED:
             self._modes.popitem()  # the newest, such as a loss module that each step makes anew
-        self._modes[id(module)] = module.training
+        self._modes[id(module)] = training
         if not self._unused and self._lacks_loader():
-            self._loaderless.forward(module, args, kwargs)
+            self._loaderless.forward(module, training, args, kwargs)
         if self.automatic and self._forward_times.is_empty() and is_model(module):
             self._forward_times.watch(module, TRAIN)
 

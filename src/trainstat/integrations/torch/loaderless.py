@@ -31,7 +31,7 @@ class Loaderless:
     """
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self._size = store, BatchSize()
         self._stopwatch: Stopwatch | None = None
         self._began: float | None = None
         self._model: int | None = None  # the first one called in every step
@@ -48,20 +48,20 @@ class Loaderless:
         timeline = store.part(Timeline)
         store.refreshers.append(lambda: self._release() if timeline.is_training_thread() else None)
 
-    def forward(self, module: Any, args: Args, kwargs: Kwargs) -> None:
+    def forward(self, module: Any, training: bool, args: Args, kwargs: Kwargs) -> None:
         call, model = self._call, id(module)
         if call is None and (model == self._model or is_model(module)):
             if model != self._model and self._takes_over(model):
                 self._adopt(module)
-            self._call = model, module.training, self._samples(args, kwargs)
+            self._call = model, training, self._samples(args, kwargs)
         elif call and call[0] == model:
             # The earlier call may have been a trial or a validation, with no backward pass. Calls
             # on the same number of rows are views of one batch, unless each has a single row.
             samples = self._samples(args, kwargs)
-            self._unclear = call[1] == module.training and (
+            self._unclear = call[1] == training and (
                 self._unclear or samples != call[2] or samples == 1
             )
-            self._call = model, module.training, samples
+            self._call = model, training, samples
 
     def backward(self, *, within_optimizer: bool) -> bool:
         """Return whether that ended a step."""
@@ -122,11 +122,13 @@ class Loaderless:
     def _samples(self, args: Args, kwargs: Kwargs) -> int | str:
         if self._time_major:
             return "the model has a layer with batch_first=False"
+        if torch.jit.is_tracing():  # then shapes are tensors, and comparing them prints warnings
+            return "the model is being traced"
         inputs = args[0] if args else kwargs
         if isinstance(inputs, torch.Tensor) and inputs.dim() < 2 and inputs.is_floating_point():
             return "the model's input has no batch dimension"
         try:
-            return BatchSize().count(inputs)
+            return self._size.count(inputs)
         except Ambiguous as error:
             return str(error)
 

@@ -27,4 +27,6 @@ def _clipping(probe: Probe, module: Any) -> None:
         for monitor in monitors if norm is not RAISED else ():
             monitor.clipped(norm)
 
-    probe.wrap(module, "clip_grad_norm_", lambda *_: True, after)
+    wrapper = probe.wrapper(module.clip_grad_norm_, lambda *_: True, after)
+    wrapper.__module__ = module.__name__  # where pickle must find this very function
+    probe.replace(module, "clip_grad_norm_", wrapper)
