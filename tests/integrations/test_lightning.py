@@ -13,6 +13,7 @@ from tests.integrations.timed import SECONDS, Parts, phases
 from tests.support import ROOT, wait_for
 from tests.support.scrape import collect, scrape
 from trainstat.integrations.lightning import TrainstatCallback
+from trainstat.integrations.torch import instrument
 
 
 class Model(lightning.LightningModule):
@@ -75,6 +76,12 @@ def test_a_hook_that_fails_costs_one_warning_and_not_the_job(monkeypatch, warnin
     trainer(TrainstatCallback(), max_epochs=2).fit(model := Model(), batches(22))
     assert sum(model.trained) == loop("train")["samples"] == 44
     assert ["is_last_batch" in warning for warning in warnings()] == [True]
+
+
+def test_saving_with_fabric_is_a_checkpoint(tmp_path):
+    instrument()
+    lightning.Fabric(accelerator="cpu").save(tmp_path / "saved", {"weights": torch.ones(3)})
+    assert "checkpoint" in collect().by("phase", "rank_phase_seconds_total")
 
 
 def test_counts_testing_and_prediction():

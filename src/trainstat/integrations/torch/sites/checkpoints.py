@@ -30,6 +30,15 @@ def _safetensors(probe: Probe, module: Any) -> None:
     probe.wrap(module, "serialize_file", *as_phase(CHECKPOINT, _is_checkpoint))
 
 
+def _fabric(probe: Probe, package: Any) -> None:
+    # It has `torch.save` write to memory, and writes the file itself.
+    probe.wrap(package, "Fabric.save", *as_phase(CHECKPOINT))
+
+
+for _package in ("lightning.fabric", "lightning_fabric"):  # it is published under two names
+    declare("Fabric's checkpoints", _package)(_fabric)
+
+
 @declare("distributed checkpoints", "torch.distributed.checkpoint")
 def _distributed(probe: Probe, module: Any) -> None:
     saver = sys.modules["torch.distributed.checkpoint.state_dict_saver"]
