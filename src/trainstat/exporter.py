@@ -43,8 +43,8 @@ class Exporter:
         self._server: LoneServer | None = None
         self._port: int | None = None
         self._arguments: dict[str, object] = {}
-        # A retry runs inside `except`, and has not failed by that exception. We cannot keep it,
-        # since its traceback keeps tensors alive, and another may get its id. So we mark it.
+        # An exception that is being handled at `start`, as in a retry, is no failure of this run.
+        # It is marked and not kept, since its traceback keeps tensors alive.
         self._mark = os.urandom(8)
         if reporter and (handled := sys.exc_info()[1]) is not None:
             vars(handled).setdefault("_trainstat_handled", []).append(self._mark)
@@ -74,20 +74,8 @@ class Exporter:
         if mode == "off":
             if not target:
                 store.faults.warn("serving is off and no OTLP endpoint is set: nothing is exported")
-        elif endpoint.port and os.name == "posix":
-            from trainstat.node import network
-            from trainstat.node.publisher import Publisher
-            from trainstat.node.starter import ServerStarter
-
-            endpoint = network.settle(endpoint)
-            self._publisher = Publisher(reporter, endpoint)
-            self._workers += [self._publisher, ServerStarter(reporter, endpoint, mode == "thread")]
-            self._port = endpoint.port
         else:
-            from trainstat.node.alone import LoneServer
-
-            if server := LoneServer.open(endpoint, reporter):
-                self._server, self._port = server, server.port
+            self._serve(reporter, endpoint, in_thread=mode == "thread")
         if not self._publisher and (private := roster.for_summary(subject.launch, endpoint)):
             from trainstat.node.publisher import Publisher
 
@@ -97,6 +85,23 @@ class Exporter:
             worker.start()
         _running[store] = self
         return self
+
+    def _serve(self, reporter: Reporter, endpoint: Endpoint, *, in_thread: bool) -> None:
+        """Join the node's endpoint, or where there can be none, serve this rank alone."""
+        if endpoint.port and os.name == "posix":
+            from trainstat.node import network
+            from trainstat.node.publisher import Publisher
+            from trainstat.node.starter import ServerStarter
+
+            endpoint = network.settle(endpoint)
+            self._publisher = Publisher(reporter, endpoint)
+            self._workers += [self._publisher, ServerStarter(reporter, endpoint, in_thread)]
+            self._port = endpoint.port
+        else:
+            from trainstat.node.alone import LoneServer
+
+            if server := LoneServer.open(endpoint, reporter):
+                self._server, self._port = server, server.port
 
     @property
     def port(self) -> int | None:
@@ -145,7 +150,7 @@ class Exporter:
         return tickets
 
     def _withdraw(self, successor: Endpoint, *, renamed: bool) -> None:
-        """Leave no rank behind, and the store as it is."""
+        """Make way for the program's own exporter: this rank vanishes, and its totals stay."""
         global _automatic
         _automatic = None
         reporter, self._reporter = self._reporter, None
@@ -162,13 +167,13 @@ class Exporter:
 
 
 def close_all(exporters: Iterable[Exporter], how: Ending | State, *, exiting: bool = False) -> None:
-    """Close several exporters within one deadline. `exiting` says that the process ends too."""
     close_each([(exporter, how) for exporter in exporters], exiting=exiting)
 
 
 def close_each(endings: list[tuple[Exporter, Ending | State]], *, exiting: bool = False) -> None:
+    """Close several exporters within one deadline. `exiting` says that the process ends too."""
     deadline = monotonic() + CLOSE_SECONDS
-    # Hundreds of ranks made from text share one interpreter, and each has a last file to write.
+    # `run` may close hundreds of ranks parsed from a log, and each has a last file to write.
     patience = _SECONDS_PER_RANK * (len(endings) - 1)
     publishers = {exporter._publisher for exporter, _ in endings}
     tickets: dict[Worker, Ticket] = {}

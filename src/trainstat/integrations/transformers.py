@@ -117,7 +117,7 @@ class TrainstatCallback(LoopCallback, TrainerCallback):
 
     on_predict = on_evaluate
 
-    # The probes call these three, for which the Trainer has no hook.
+    # The Trainer has no hook for these three, so `torch/sites/frameworks.py` calls them.
 
     def _trainstat_evaluating(self, model: Any) -> None:
         if not self._training:
@@ -144,7 +144,7 @@ class TrainstatCallback(LoopCallback, TrainerCallback):
     def _note(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._optimizing and self._sizes:
             return  # another pass over the same batch
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return  # shapes are tensors then, and comparing them prints warnings
         if kwargs.get("past_key_values") is None and kwargs.get("encoder_outputs") is None:
             # Not generation, which calls the model for each token and beam.

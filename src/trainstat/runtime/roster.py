@@ -37,7 +37,7 @@ def folder(path: str) -> str:
 
 
 def for_summary(launch: Launch | None, endpoint: Endpoint) -> Endpoint | None:
-    """Where such a rank publishes, if its `run` is on this node and wants a summary."""
+    """Where a rank with no node directory publishes, if a `run` on this node wants a summary."""
     if launch is None or not os.path.isdir(folder(launch.id)):
         return None
     return msgspec.structs.replace(endpoint, directory=folder(launch.id), port=0)

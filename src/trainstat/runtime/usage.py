@@ -87,7 +87,9 @@ class Usage:
         reaped_ranks = set(self._ranks_cpu)
         for pid in (*self._workers, *self._ranks):
             with suppress(OSError):
-                seconds = sum(map(int, procfs.stat(pid)[procfs.CPU_TICKS])) / _ticks_per_second()
+                seconds = sum(map(int, procfs.stat(pid)[procfs.CPU_TICKS])) / os.sysconf(
+                    "SC_CLK_TCK"
+                )
                 reaped_ranks.discard(pid)
                 if pid in self._ranks or pid in self._ranks_cpu:
                     self._ranks_cpu[pid] = seconds
@@ -119,7 +121,3 @@ class Usage:
         self._workers_memory = sum(
             max(size - known.get(pid, self._latest_shared), 0) for pid, size in resident.items()
         )
-
-
-def _ticks_per_second() -> int:
-    return os.sysconf("SC_CLK_TCK")

@@ -17,7 +17,9 @@ _REBUILDERS = (
 
 
 def follow_rebuilds() -> None:
-    for module, class_name, name, argument in _REBUILDERS if "accelerate" in sys.modules else ():
+    if "accelerate" not in sys.modules:
+        return
+    for module, class_name, name, argument in _REBUILDERS:
         owner = sys.modules.get(module)
         owner = getattr(owner, class_name, None) if class_name else owner
         function = getattr(owner, name, None)

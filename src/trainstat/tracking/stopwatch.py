@@ -16,18 +16,19 @@ class Stopwatch:
         self._store, self._name = store, name
         self._opened = self.started = began
         self._samples: int | None = None
-        self.in_step = self._had_batch = False
+        self._in_step = self._had_batch = False
+        self._interrupted = False  # by `close` or `remove`, so that the epoch is not whole
         self._open()
-        self._interrupted = False
 
     def batch(self, samples: int | None, tokens: int | None, waited: float | None) -> None:
         """Count the step's batch. That happens now, so that a step cut short still counts it."""
         # After `close` or `remove`, only a new batch brings the loop back: the end of an old step
         # must not reach the next run.
         if self._store.channels["loop"].get(self._name) is not self._channel:
+            self._interrupted = True
             self._open()
         self._samples = samples
-        self.in_step = self._had_batch = True
+        self._in_step = self._had_batch = True
         self._channel.add(Batch(samples, tokens, waited))
 
     def another_batch(self, samples: int | None, waited: float) -> None:
@@ -36,27 +37,27 @@ class Stopwatch:
         self._channel.add(Batch(samples, None, waited))
 
     def end_step(self, now: float) -> None:
-        if self.in_step:
+        if self._in_step:
             started, stretches = self.started, _set_aside()
             # Nothing was set aside in most steps, and then the subtraction saves a call.
             plain = not stretches or stretches[-1][0] < started
             duration = now - started if plain else aside.own_time(started, now)
             self._channel.append(Step(now, duration, self._samples))
-            self.started, self.in_step = now, False
+            self.started, self._in_step = now, False
             timeline = self.timeline
             timeline.steps += 1
             if timeline.on_step:
                 timeline.on_step(now)
 
-    def end(self, *, whole: bool, now: float | None = None) -> None:
-        now = clock.monotonic() if now is None else now
+    def end(self, *, whole: bool) -> None:
+        now = clock.monotonic()
         self.end_step(now)
         aside.add(self._opened, now)
         whole = whole and self._had_batch and not self._interrupted
         self._channel.add(Ended(now, now - self._opened if whole else None))
 
     def _open(self) -> None:
-        self._channel, self._interrupted = self._store.channel("loop", self._name), True
+        self._channel = self._store.channel("loop", self._name)
         self._channel.add(Began(self.started))
         self.timeline = self._store.part(Timeline)
         self.timeline.claim(RUNS_LOOP)

@@ -18,9 +18,9 @@ PHASES = (
     *(STARTUP, DATA, FORWARD, BACKWARD, OPTIMIZER),
     *(COMMUNICATION, CHECKPOINT, EVALUATION, COMPILE, OTHER),
 )
-# Shown as data. A tracked loop times its own wait, which no other loop may take as well.
+# Shown as data, but left out of `take_wait`: a tracked loop reports its own wait.
 TRACKED_DATA = ""
-# Shown as communication. A probe saw the rank wait; the program did not just call a stretch so.
+# Shown as communication. Unlike the program's own `phase("communication")`, it proves a wait.
 WAITING = "\0waiting"
 
 # What happens within one of these stays there, except communication.
@@ -129,7 +129,7 @@ class Timeline:
         return now
 
     def draw(self, batches: Iterator[T], now: float) -> T:
-        """`next(batches)` as tracked data from `now` on: `enter` and `leave`, in less time."""
+        """`next(batches)`, timed as tracked data from `now`. It inlines `enter` and `leave`."""
         stack = self._stack
         outer = stack[-1]
         account = outer.inner.get(TRACKED_DATA)
@@ -190,7 +190,10 @@ class Timeline:
         return {account: account.seconds for account in self._accounts}
 
     def enter_since(self, name: str, mark: Mark, opened: float) -> None:
-        """Open a phase that turns out to have begun at `mark`. Time already shown stays put."""
+        """Open a phase that turns out to have begun at `mark`, and move the time since into it.
+
+        Time that was already exported is not moved, since a counter must not fall.
+        """
         self.enter(name)
         target = self._stack[-1]
         if target.name == name:

@@ -1,4 +1,4 @@
-"""Whether this rank waits for others. When one hangs, it is the one that does not."""
+"""Whether this rank waits for others. In a hang, the culprit is the rank that does not wait."""
 
 import pickle
 from collections.abc import Callable, Iterator

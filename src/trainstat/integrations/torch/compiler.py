@@ -10,7 +10,7 @@ from contextlib import suppress
 from trainstat import catalog
 from trainstat.model.values import Changes
 
-# How the names of two timings end. The backward graph is compiled later, when it first runs.
+# The suffixes of Dynamo's timings for a frame, and for its backward graph, compiled when first run.
 _FRAME, _BACKWARD = ".compile_inner", "backward._backward_impl"
 
 

@@ -18,7 +18,7 @@ class Evaluation:
                 self._timeline.enter(EVALUATION)
 
     def pause(self) -> None:
-        """With no loader, there is no telling when it ends. If it goes on, the gap joins it."""
+        """End an evaluation that may go on. If it does, the time in between is evaluation too."""
         self.end()
         self.paused = self._timeline.mark(), self._timeline.since
 

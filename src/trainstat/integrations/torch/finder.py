@@ -38,15 +38,16 @@ class LoopFinder:
         self._training, self._evaluating = self._loops[TRAIN], self._loops[EVAL]
         self._training_loaders: set[int] = set()
         self._modes: dict[int, bool] = {}  # each trained module's `training` at the time
-        self._unused = 0  # training batches that no backward pass has followed yet
-        self._in_step = False
+        self._unused = 0  # training steps that no backward pass has followed yet
+        self._in_step = False  # between a training batch or forward pass and its backward pass
         store.refreshers.append(self._refresh)
 
     def found_feed(self, loader: int, made: float, set_up: float) -> Feed:
         return Feed(self, loader, made, set_up, tracked=False)
 
     def tracked_feed(self, loader: int, began: float) -> Feed | None:
-        if not self._timeline.claim(RUNS_LOOP):  # it fetches ahead for the training loop
+        """For an epoch of a loader that the program tracks, which must not be counted again."""
+        if not self._timeline.claim(RUNS_LOOP):  # another thread prefetches for the training loop
             self._leave_to_user(TRAIN)
         elif self.paused:
             self.user_stepped()
@@ -56,7 +57,7 @@ class LoopFinder:
         return None
 
     def may_count(self, role: str) -> bool:
-        """Whether to count this loop on the program's behalf. A caller that hears True does."""
+        """Whether to count this loop on the program's behalf. True marks it as counted."""
         loop = self._loops.get(role)  # a framework has other loops too
         if not self.automatic or (loop and loop.left_to_user):
             return False
@@ -65,7 +66,7 @@ class LoopFinder:
         return True
 
     def pause(self, paused: bool) -> None:
-        """While a framework runs the loop."""
+        """The finder is paused while a framework's callback follows the loop."""
         self.evaluation.end()
         self.paused = paused
         self._updates.overruled |= paused
@@ -81,7 +82,7 @@ class LoopFinder:
         self._updates.new_step()
 
     def samples_in(self, batch: object, size: BatchSize) -> int | str | None:
-        """A number, or the reason that there is none."""
+        """The samples, or why they are unknown; None if loops are not being counted."""
         try:
             return size.count(batch) if self.automatic else None
         except Exception as error:  # noqa: BLE001 (the user's batch class)
@@ -128,7 +129,10 @@ class LoopFinder:
         self._end_epoch(feed)
 
     def forward(self, module: Any, trains: bool, args: Args, kwargs: Kwargs) -> bool:
-        """Return whether this pass is an evaluation by itself, with no loader to end it."""
+        """Return whether this pass is an evaluation by itself, with no loader to end it.
+
+        `trains` says that gradients are on.
+        """
         mode, latest = self._modes.get(id(module)), self._latest
         named = self.name is not None and self._forward_times.find(module) is not None
         training = getattr(module, "training", False)  # a frozen TorchScript module has none

@@ -1,4 +1,4 @@
-"""The forward time of the models that were named. Step time shows no straggler under DDP."""
+"""Each model's forward time, which shows a slow rank where DDP makes all step times equal."""
 
 import weakref
 from collections.abc import Callable
@@ -68,7 +68,7 @@ class ForwardTimes:
         return True
 
     def clock(self) -> float:
-        """Runs only in the forward phase, less collections, which have their own alert."""
+        """Seconds of forward passes so far, less collector pauses, which have their own alert."""
         return self._timeline.seconds(FORWARD) - CycleCollector.paused_seconds
 
     def ran(self, model: Model, started: float) -> None:

@@ -35,7 +35,7 @@ class Loaderless:
         self._stopwatch: Stopwatch | None = None
         self._began: float | None = None
         self._model: int | None = None  # the first one called in every step
-        self._models: WeakValueDictionary[int, Any] = WeakValueDictionary()  # all that were so
+        self._models: WeakValueDictionary[int, Any] = WeakValueDictionary()  # it, and earlier ones
         self._time_major = False
         # This step's first model, its `training`, and its samples or why they are unknown.
         self._call: tuple[int, bool, int | str] | None = None
@@ -122,7 +122,8 @@ class Loaderless:
     def _samples(self, args: Args, kwargs: Kwargs) -> int | str:
         if self._time_major:
             return "the model has a layer with batch_first=False"
-        if torch.jit.is_tracing():  # then shapes are tensors, and comparing them prints warnings
+        # While it is traced, a tensor's shape holds tensors, and comparing them prints warnings.
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return "the model is being traced"
         inputs = args[0] if args else kwargs
         if isinstance(inputs, torch.Tensor) and inputs.dim() < 2 and inputs.is_floating_point():

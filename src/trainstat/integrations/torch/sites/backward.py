@@ -55,13 +55,13 @@ def _engine(probe: Probe, _: object) -> None:
 
 
 def _autograd_is_compiled() -> bool:
-    """Then a hook would become part of the graph."""
+    """Compiled autograd would make a hook of ours part of its graph."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(getattr(module, "compiled_autograd_enabled", False))
 
 
 def _note_loss(args: Args, kwargs: Kwargs) -> None:
-    """The first of these calls has the loss as the program computed it."""
+    """Keep the unscaled loss. Accelerate calls GradScaler, so the first call counts."""
     loss = args[1] if len(args) > 1 else kwargs.get("loss", kwargs.get("outputs"))
     if _Coming.unscaled_loss is None and monitors and getattr(loss, "requires_grad", False):
         _Coming.unscaled_loss = loss.detach()  # type: ignore[union-attr]

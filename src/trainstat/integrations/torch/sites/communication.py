@@ -52,7 +52,8 @@ def _groups(probe: Probe, distributed: Any) -> None:
         return True
 
     def leaving(args: Args, kwargs: Kwargs) -> None:
-        # In `finally`, this is what makes the peers fail, long before this process may end.
+        # Called from `finally` after a crash, this makes the peers fail, perhaps long before this
+        # process ends. So the failure is dated now, which keeps it the first.
         ending.failing(sys.exc_info()[1])
 
     if distributed.is_available():

@@ -1,6 +1,5 @@
 """What Lightning and the Transformers Trainer do outside the sight of their callbacks."""
 
-from collections.abc import Callable
 from typing import Any
 
 from trainstat.integrations.torch.patching import RAISED, Args, Kwargs, Probe
@@ -29,10 +28,10 @@ for _package in LIGHTNING:
 
 
 def _tell_callbacks(trainer: Any, method: str, *arguments: object) -> None:
-    for callback in trainer.callback_handler.callbacks if monitors else ():
-        action: Callable[..., None] | None = getattr(callback, f"_trainstat_{method}", None)
-        if action:
-            action(*arguments)
+    if monitors:
+        for callback in trainer.callback_handler.callbacks:
+            if action := getattr(callback, method, None):
+                action(*arguments)
 
 
 @declare("the Trainer's phases", "transformers.trainer")
@@ -41,15 +40,15 @@ def _transformers(probe: Probe, module: Any) -> None:
 
     def evaluating(args: Args, kwargs: Kwargs) -> Any:
         enter(args, kwargs)
-        _tell_callbacks(args[0], "evaluating", args[0].model)
+        _tell_callbacks(args[0], "_trainstat_evaluating", args[0].model)
         return args[0]
 
     def evaluated(trainer: Any, result: object) -> None:
-        _tell_callbacks(trainer, "evaluated", result is not RAISED)
+        _tell_callbacks(trainer, "_trainstat_evaluated", result is not RAISED)
         leave(None, result)
 
     def trained(trainer: Any, result: object) -> None:
-        _tell_callbacks(trainer, "trained")  # `on_train_end` is not called after an exception
+        _tell_callbacks(trainer, "_trainstat_trained")  # an exception skips `on_train_end`
 
     probe.wrap(module, "Trainer.evaluation_loop", evaluating, evaluated)
     probe.wrap(module, "Trainer.train", lambda args, kwargs: args[0], trained)

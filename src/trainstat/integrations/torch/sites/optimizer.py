@@ -10,12 +10,14 @@ from trainstat.tracking.timeline import COMPILE
 @declare("optimiser steps", "torch.optim.optimizer")
 def _steps(probe: Probe, module: Any) -> None:
     def before(optimizer: object) -> None:
-        for monitor in monitors if thread.inside != COMPILE else ():
-            monitor.optimizer_began(optimizer)
+        if thread.inside != COMPILE:
+            for monitor in monitors:
+                monitor.optimizer_began(optimizer)
 
     def after(optimizer: object) -> None:
-        for monitor in monitors if thread.inside != COMPILE else ():
-            monitor.optimizer_ended(optimizer)
+        if thread.inside != COMPILE:
+            for monitor in monitors:
+                monitor.optimizer_ended(optimizer)
 
     probe.on_removal(module.register_optimizer_step_pre_hook(probe.hook(before)).remove)
     probe.on_removal(module.register_optimizer_step_post_hook(probe.hook(after)).remove)
@@ -24,8 +26,9 @@ def _steps(probe: Probe, module: Any) -> None:
 @declare("the gradient norm", "torch.nn.utils")
 def _clipping(probe: Probe, module: Any) -> None:
     def after(token: object, norm: object) -> None:
-        for monitor in monitors if norm is not RAISED else ():
-            monitor.clipped(norm)
+        if norm is not RAISED:
+            for monitor in monitors:
+                monitor.clipped(norm)
 
     wrapper = probe.wrapper(module.clip_grad_norm_, lambda *_: True, after)
     wrapper.__module__ = module.__name__  # where pickle must find this very function
