@@ -48,6 +48,8 @@ class FoundLoop:
         stopwatch, first = self._stopwatch, self._step
         for size, asked, waited in batches:
             if begins := feed.step == self._step or feed.updates > self._updates:
+                if stopwatch and self._updates != _ENDED:
+                    stopwatch.end_step(asked)
                 self._step, self._updates = self._step + 1, feed.updates
             feed.step = self._step
             if stopwatch is None:
@@ -60,7 +62,6 @@ class FoundLoop:
                     key=("found samples", self._name),
                 )
             if begins:
-                stopwatch.end_step(asked)
                 stopwatch.batch(samples, None, waited)
             else:
                 stopwatch.another_batch(samples, waited)
