@@ -13,6 +13,7 @@ from tests.integrations.timed import SECONDS, Parts, phases
 from tests.support import ROOT, wait_for
 from tests.support.scrape import collect, scrape
 from trainstat.integrations.lightning import TrainstatCallback
+from trainstat.integrations.torch import instrument
 
 
 class Model(lightning.LightningModule):
@@ -68,6 +69,19 @@ def test_counts_accumulated_and_uneven_batches_and_validation_apart():
     assert (sum(model.trained), sum(model.validated)) == (2 * 22, 4 * 9)
     assert loop("train") == {"samples": 44, "tokens": 132, "steps": 12, "epochs": 2, "active": 0}
     assert loop("eval") == {"samples": 36, "tokens": 108, "steps": 12, "epochs": 4, "active": 0}
+
+
+def test_a_hook_that_fails_costs_one_warning_and_not_the_job(monkeypatch, warnings):
+    monkeypatch.delattr(lightning.Trainer, "is_last_batch")  # as another version might
+    trainer(TrainstatCallback(), max_epochs=2).fit(model := Model(), batches(22))
+    assert sum(model.trained) == loop("train")["samples"] == 44
+    assert ["is_last_batch" in warning for warning in warnings()] == [True]
+
+
+def test_saving_with_fabric_is_a_checkpoint(tmp_path):
+    instrument()
+    lightning.Fabric(accelerator="cpu").save(tmp_path / "saved", {"weights": torch.ones(3)})
+    assert "checkpoint" in collect().by("phase", "rank_phase_seconds_total")
 
 
 def test_counts_testing_and_prediction():

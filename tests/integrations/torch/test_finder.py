@@ -1,6 +1,7 @@
 """What `trainstat run` finds in an unmarked loop."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -31,10 +32,29 @@ def test_the_counts_are_exact_and_the_weights_identical(kind, warnings):
     torch.manual_seed(0)
     expected = KINDS[kind](job := Job())
     assert weights(job) == weights(bare)
+    DEFAULT.refresh()  # as the end of the program does
     train, updates = loop("train"), collect().value("training_global_step", name="train")
     found = train["samples"], train["steps"], train["epochs"], loop("eval")["samples"], updates
     assert found == expected
     assert len(warnings()) == (train["samples"] is None)
+
+
+def test_a_sweep_with_no_loader_counts_the_samples_of_every_model(warnings):
+    find()
+    for job in [Job(), Job(), Job()]:
+        job.epoch(synthetic() for _ in range(5))
+    assert (loop("train")["samples"], loop("train")["steps"], warnings()) == (75, 15, [])
+
+
+def test_the_rate_has_the_samples_of_both_loaders_whichever_leads(now):
+    find()
+    job, short, long = Job(), loader(8), iter(loader(40))
+    for _ in range(5):
+        for first, second in zip(short, long, strict=False):
+            (job.loss(first) + job.loss(second)).backward()
+            job.update()
+            now.seconds += 1
+    assert collect().value("training_samples_per_second", name="train") == pytest.approx(8)
 
 
 def scalars():
@@ -100,6 +120,26 @@ def test_time_major_input_with_no_loader_has_no_samples(warnings):
         model(torch.ones(35, 8, 3))[0].sum().backward()
     assert (loop("train")["samples"], loop("train")["steps"]) == (None, 3)
     assert ["batch_first" in warning for warning in warnings()] == [True]
+
+
+def test_tracing_a_model_prints_no_warning(recwarn):
+    find()
+    torch.jit.trace(Job().model.eval(), torch.ones(5, 3))
+    assert not [caught for caught in recwarn if caught.category is torch.jit.TracerWarning]
+
+
+def test_a_frozen_teacher_leaves_forward_passes_measured(warnings):
+    teacher = torch.jit.freeze(torch.jit.script(torch.nn.Linear(3, 1).eval()))
+    find()
+    Job().epoch((x, teacher(x)) for x, _ in loader())
+    assert (collect().value("training_forward_duration_seconds_count"), warnings()) == (6, [])
+
+
+def test_gradient_clipping_can_still_be_pickled():
+    original = torch.nn.utils.clip_grad_norm_
+    find()
+    for function in (original, torch.nn.utils.clip_grad_norm_):
+        assert pickle.loads(pickle.dumps(function)) is function
 
 
 def test_a_fault_in_the_finder_never_reaches_a_tracked_loop(monkeypatch, warnings):
