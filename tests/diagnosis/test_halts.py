@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.diagnosis.made_up import MadeUp, stack
+from trainstat.model.stack import Frame, Stack
 from trainstat.runtime import clock as time
 
 
@@ -160,3 +161,45 @@ def test_a_run_that_is_stopped_keeps_its_hang(run):
     for rank in run.ranks:
         rank.ends("stopped", "SIGINT")
         assert run.stall(20) == {("hang", "2", "backward")}
+
+
+def time_out(rank):
+    """It raises at the line at which `wait_for_last` has it wait."""
+    rank.ends("exception", "RuntimeError")
+    rank.traceback = replace(stack(10), exception="RuntimeError")
+
+
+def test_a_timeout_is_still_known_after_a_slow_clean_up(run):
+    wait_for_last(run)
+    run.stall(20)
+    run.ranks[0].stands("other", line=99)
+    run.ranks[0].progress = time.wall()
+    run.stall(14)
+    time_out(run.ranks[0])
+    assert run.stall(2) == {("hang", "2", "backward")}
+
+
+def test_a_timeout_is_blamed_on_a_silent_rank(run):
+    wait_for_last(run)
+    run.ranks[2].is_silent = True
+    run.stall(20)
+    time_out(run.ranks[0])
+    assert run.stall(2) == {("silent", "2", None)}
+    assert run.stall(30) == {("silent", "2", None)}
+
+
+def test_a_timeout_of_a_whole_node_is_blamed_on_another(clock):
+    run = MadeUp(clock, 2, size=4)
+    wait_for_last(run, "communication", line=10)
+    run.stall(20)
+    time_out(run.ranks[0])
+    assert run.stall(2) == {("hang", None, None)}
+    assert "on another node" in run.message
+
+
+def test_an_exception_just_after_a_long_wait_is_no_timeout(run):
+    wait_for_last(run)
+    run.stall(20)
+    run.ranks[0].ends("exception", "KeyError")
+    run.ranks[0].traceback = Stack((Frame("/job/model.py", 11, "f", False),), "KeyError")
+    assert run.stall(2) == {("crash", "0", None)}

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from trainstat.diagnosis import words
+from trainstat.diagnosis import timeout, words
 from trainstat.diagnosis.job import Job
-from trainstat.diagnosis.trail import STALL_SECONDS, Trail
-from trainstat.model.ending import Ending
+from trainstat.diagnosis.trail import Trail
 from trainstat.model.finding import Finding
 
 _OUTLIVED_SECONDS = 35.0  # a launcher kills within 30 s the ranks that it has asked to stop
@@ -16,12 +15,8 @@ _ADVICE = {
 }
 
 
-def how_ended(trail: Trail) -> Ending:
-    return trail.latest.ending or Ending(trail.latest.state, "unknown")
-
-
 def was_stopped(trail: Trail) -> bool:
-    how = how_ended(trail)
+    how = trail.ending
     return how.reason == "stopped" or (
         how.reason == "exit_status" and how.detail in _STOPPED_STATUSES
     )
@@ -30,28 +25,19 @@ def was_stopped(trail: Trail) -> bool:
 def first_to_end(job: Job) -> Trail | None:
     """The rank whose failure or stop explains the others', if there is one."""
     ended = [trail for trail in job.trails if trail.latest.state == "died" or was_stopped(trail)]
-    return min(ended, key=lambda t: (how_ended(t).by_peer, t.ended, was_stopped(t)), default=None)
+    return min(ended, key=lambda t: (t.ending.by_peer, t.ended, was_stopped(t)), default=None)
 
 
 def find(job: Job) -> Iterator[Finding]:
     if (first := first_to_end(job)) is None:
         return
-    how = how_ended(first)
-    peers = [trail for trail in job.trails if how_ended(trail).by_peer]
+    how = first.ending
+    peers = [trail for trail in job.trails if trail.ending.by_peer]
     if how.by_peer or was_stopped(first):
         if peers and not job.running:
             yield from _left_behind(job, min(peers, key=lambda trail: trail.ended), first)
-    elif awaited := _awaited(job, first):
-        yield job.finding(
-            "hang",
-            awaited,
-            awaited.last_running.heartbeat - awaited.idle,
-            f"Rank {awaited.rank} made no progress for {words.duration(awaited.idle)}"
-            f"{words.where(awaited)}.",
-            f"Rank {first.rank} waited for it, and then {words.ending(how)}.",
-            "Mend what held it up, or raise the process group's timeout.",
-            phase=awaited.activity.phase,
-        )
+    elif cause := timeout.explain(job, first):
+        yield cause
     elif how.reason != "unknown" or _died_alone(job, first, peers):
         others = words.ranks([trail.rank for trail in peers]) if peers else ""
         yield job.finding(
@@ -66,9 +52,9 @@ def find(job: Job) -> Iterator[Finding]:
 
 def _evidence(trail: Trail) -> str:
     trace = trail.latest.traceback
-    if trace is None or how_ended(trail).reason not in ("exception", "exit_status"):
+    if trace is None or trail.ending.reason not in ("exception", "exit_status"):
         return ""
-    behind = trace.exception not in (how_ended(trail).detail, "SystemExit")
+    behind = trace.exception not in (trail.ending.detail, "SystemExit")
     text = f" after {trace.exception}" if behind else ""
     text += f" at {trace.place()}" if trace.frames else ""
     return text + (f": {trace.message.splitlines()[0][:200].rstrip('.')}" if trace.message else "")
@@ -76,20 +62,9 @@ def _evidence(trail: Trail) -> str:
 
 def _died_alone(job: Job, first: Trail, peers: list[Trail]) -> bool:
     """With no status, only its peers can show that it was not a stop of the whole job."""
-    unknown = [
-        t for t in job.trails if t.latest.state == "died" and how_ended(t).reason == "unknown"
-    ]
+    unknown = [t for t in job.trails if t.latest.state == "died" and t.ending.reason == "unknown"]
     outlived = any(t.latest.heartbeat - first.ended > _OUTLIVED_SECONDS for t in job.running)
     return outlived or (bool(peers) and len(unknown) == 1)
-
-
-def _awaited(job: Job, failed: Trail) -> Trail | None:
-    """The stalled rank for which `failed` was waiting, if it ran into the group's timeout."""
-    gave_up = how_ended(failed).reason == "exception" or how_ended(failed).detail == "SIGABRT"
-    if not (gave_up and failed.is_waiting and failed.idle >= STALL_SECONDS):
-        return None
-    stalled = [t for t in job.trails if not t.is_waiting and t.idle >= STALL_SECONDS]
-    return stalled[0] if len(stalled) == 1 else None
 
 
 def _left_behind(job: Job, peer: Trail, first: Trail) -> Iterator[Finding]:

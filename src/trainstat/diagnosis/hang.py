@@ -65,7 +65,7 @@ def _stopped(job: Job, culprit: Trail | None, seen: Trail, waiters: list[Trail])
         culprit,
         seen.latest.heartbeat - seen.idle,
         f"{words.who(culprit)} has made no progress for {words.duration(seen.idle)}"
-        f"{words.where(seen) if alike else ''}.",
+        f"{words.where(seen.activity) if alike else ''}.",
         words.waiting(waiters),
         _ADVICE if alike and seen.activity.stack else "Look at where the training thread stands.",
         phase=seen.activity.phase if alike else None,
@@ -83,13 +83,13 @@ def _all_wait(job: Job, waiters: list[Trail]) -> Finding:
         return _absent(job, waiters, since, long)
     if odd := _odd_one(waiters):
         others = [trail for trail in waiters if trail is not odd]
-        said = f"Rank {odd.rank} has made no progress for {long}{words.where(odd)}."
-        advice = (
-            f"They stand elsewhere{words.where(others[0])}: check that all make the same calls."
-        )
+        said = f"Rank {odd.rank} has made no progress for {long}{words.where(odd.activity)}."
+        where = words.where(others[0].activity)
+        advice = f"They stand elsewhere{where}: check that all make the same calls."
         phase = odd.activity.phase
         return job.finding("hang", odd, since, said, words.waiting(others), advice, phase=phase)
-    said = f"Every rank has waited for another for {long}; rank {last.rank}{words.where(last)}."
+    where = words.where(last.activity)
+    said = f"Every rank has waited for another for {long}; rank {last.rank}{where}."
     advice = "Compare their stacks for calls that do not match, then check the network."
     return job.finding("hang", None, since, said, advice, phase=COMMUNICATION)
 

@@ -4,9 +4,12 @@ from collections import deque
 from collections.abc import Hashable
 from statistics import median_high
 
+from msgspec import Struct
+
 from trainstat import catalog
 from trainstat.catalog import Metric
 from trainstat.diagnosis.table import Table
+from trainstat.model.ending import Ending
 from trainstat.model.snapshot import Activity, Snapshot
 from trainstat.model.values import Histogram
 
@@ -36,6 +39,14 @@ _SIGNS_OF_A_LOOP = (catalog.STEP_DURATION.name, catalog.ELAPSED.name, catalog.BA
 _NO_ACTIVITY = Activity()
 
 
+class Stall(Struct, frozen=True):
+    """A time of `STALL_SECONDS` or more without progress."""
+
+    since: float
+    until: float  # the last snapshot that showed it
+    activity: Activity
+
+
 class Trail:
     def __init__(self, snapshot: Snapshot) -> None:
         self.table = Table()
@@ -46,6 +57,8 @@ class Trail:
         self.loop: str | None = None  # the name of the main one
         # When it was last seen running: the seconds without progress, and whether in a collective.
         self.idle, self.is_waiting = 0.0, False
+        self.last_wait: Stall | None = None  # the latest stall in which it waited for other ranks
+        self.last_stall: Stall | None = None  # the latest in which it did not
         self.pauses: dict[str | None, list[float]] = {}  # the two longest that it came out of
         self.stalled_seconds = 0.0  # within the steps that it has completed
         self.nonfinite: dict[tuple[str, str], tuple[float, float, float]] = {}  # count, from, to
@@ -72,9 +85,13 @@ class Trail:
         return self.fact(catalog.RANK_START) or self.first_seen
 
     @property
+    def ending(self) -> Ending:
+        return self.latest.ending or Ending(self.latest.state, "unknown")
+
+    @property
     def ended(self) -> float:
         """When it ended or began to fail, or else its last sign of life."""
-        return (self.latest.ending and self.latest.ending.time) or self.latest.heartbeat
+        return self.ending.time or self.latest.heartbeat
 
     @property
     def step_seconds(self) -> float | None:
@@ -125,6 +142,12 @@ class Trail:
             self.idle = max(now - (self.fact(catalog.LAST_PROGRESS) or now), 0.0)
             pending = self.fact(catalog.PENDING_COLLECTIVES)
             self.is_waiting = self.activity.phase == COMMUNICATION or bool(pending)
+            if self.idle >= STALL_SECONDS:
+                stall = Stall(now - self.idle, now, self.activity)
+                if self.is_waiting:
+                    self.last_wait = stall
+                else:
+                    self.last_stall = stall
         row = self._row()
         self._note_steps(row.get(STEPS, 0.0), row.get(STEP_SECONDS))
         self._note_nonfinite()

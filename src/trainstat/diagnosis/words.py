@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from trainstat.diagnosis.trail import Trail
 from trainstat.model.ending import Ending
+from trainstat.model.snapshot import Activity
 
 _LISTED = 6
 _ENDINGS = {
@@ -51,8 +52,7 @@ def waiting(trails: Sequence[Trail]) -> str:
     return f"{ranks([trail.rank for trail in trails])} {verb} for it." if trails else ""
 
 
-def where(trail: Trail) -> str:
+def where(activity: Activity) -> str:
     """Such as ", in backward, at model.py:88", as far as that is known."""
-    activity = trail.activity
     place = activity.stack and activity.stack.place()
     return (f", in {activity.phase}" if activity.phase else "") + (f", at {place}" if place else "")

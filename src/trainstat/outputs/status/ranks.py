@@ -58,7 +58,7 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
 def end(trail: Trail) -> End | None:
     if trail.is_running:
         return None
-    how = crash.how_ended(trail)
+    how = trail.ending
     return End(how.reason, how.detail or None, trail.ended, how.by_peer, words.ending(how))
 
 
