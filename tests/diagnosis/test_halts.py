@@ -203,3 +203,18 @@ def test_an_exception_just_after_a_long_wait_is_no_timeout(run):
     run.ranks[0].ends("exception", "KeyError")
     run.ranks[0].traceback = Stack((Frame("/job/model.py", 11, "f", False),), "KeyError")
     assert run.stall(2) == {("crash", "0", None)}
+
+
+@pytest.mark.parametrize("signal", ["SIGKILL", "SIGHUP"])
+def test_a_signal_to_the_whole_job_is_no_ranks_crash(run, signal):
+    for number, rank in enumerate(run.ranks):
+        rank.ends("signal", signal, after=number / 10)
+    assert run.stall(2) == set()
+    (shown,) = run.history.status().runs
+    assert (shown.state, shown.end.text) == ("stopped", f"was killed by {signal}")
+
+
+def test_a_killed_rank_has_crashed_although_its_launcher_then_kills_the_rest(run):
+    for rank, after in zip(run.ranks, (3, 0, 3), strict=True):
+        rank.ends("signal", "SIGKILL", after=after)
+    assert run.stall(4) == {("crash", "1", None)}

@@ -9,6 +9,9 @@ from trainstat.model.finding import Finding
 
 _OUTLIVED_SECONDS = 35.0  # a launcher kills within 30 s the ranks that it has asked to stop
 _STOPPED_STATUSES = ("130", "143")  # as a shell reports SIGINT and SIGTERM
+# What a scheduler, a shell or a closed terminal sends to a whole job.
+_FROM_OUTSIDE = ("SIGKILL", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_TOGETHER_SECONDS = 1.0
 _ADVICE = {
     "out_of_memory": "Use fewer loader workers or less prefetching, or ask for more memory.",
     "signal": "Check the kernel's log, and run again with PYTHONFAULTHANDLER=1.",
@@ -22,6 +25,15 @@ def was_stopped(trail: Trail) -> bool:
     )
 
 
+def was_cancelled(job: Job, first: Trail) -> bool:
+    """Whether the signal that killed the first rank killed another at the same moment."""
+    how = first.ending
+    if how.reason != "signal" or how.detail not in _FROM_OUTSIDE:
+        return False
+    alike = (t for t in job.trails if (t.ending.reason, t.ending.detail) == ("signal", how.detail))
+    return sum(trail.ended - first.ended <= _TOGETHER_SECONDS for trail in alike) > 1
+
+
 def first_to_end(job: Job) -> Trail | None:
     """The rank whose failure or stop explains the others', if there is one."""
     ended = [trail for trail in job.trails if trail.latest.state == "died" or was_stopped(trail)]
@@ -29,7 +41,7 @@ def first_to_end(job: Job) -> Trail | None:
 
 
 def find(job: Job) -> Iterator[Finding]:
-    if (first := first_to_end(job)) is None:
+    if (first := first_to_end(job)) is None or was_cancelled(job, first):
         return
     how = first.ending
     peers = [trail for trail in job.trails if trail.ending.by_peer]

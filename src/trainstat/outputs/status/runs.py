@@ -62,7 +62,7 @@ def _outcome(job: Job) -> tuple[str, End | None]:
     end = ranks.end(first or max(job.trails, key=lambda trail: trail.ended))
     if first is None or end is None:
         return "finished", end
-    if crash.was_stopped(first):
+    if crash.was_stopped(first) or crash.was_cancelled(job, first):
         return "stopped", end
     if job.trails[1:]:
         end = replace(end, text=f"rank {first.rank} {end.text}")
