@@ -218,3 +218,13 @@ def test_a_killed_rank_has_crashed_although_its_launcher_then_kills_the_rest(run
     for rank, after in zip(run.ranks, (3, 0, 3), strict=True):
         rank.ends("signal", "SIGKILL", after=after)
     assert run.stall(4) == {("crash", "1", None)}
+
+
+def test_a_run_that_completes_has_come_out_of_its_hang(run):
+    wait_for_last(run, "checkpoint")
+    assert run.stall(44) == {("hang", "2", "checkpoint")}
+    for rank in run.ranks:
+        rank.ends("completed")
+    assert run.stall(2) == set()
+    assert [finding.cause for finding in run.history.cleared()] == ["hang"]
+    assert [rank.stack for rank in run.history.status().runs[0].ranks] == [None] * 3

@@ -17,6 +17,8 @@ Cause = Literal[
 ]
 # These have stopped the run or spoilt its result. The others make it slow or threaten it.
 SEVERE: tuple[Cause, ...] = ("crash", "hang", "silent", "nonfinite")
+# With these, the ranks live but the run stands still.
+HALTING: tuple[Cause, ...] = ("hang", "silent")
 
 
 class Finding(Struct, frozen=True):

@@ -8,7 +8,7 @@ from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.rules import diagnose
 from trainstat.diagnosis.table import Table
 from trainstat.diagnosis.trail import Trail
-from trainstat.model.finding import Finding, gravest_first
+from trainstat.model.finding import HALTING, Finding, gravest_first
 from trainstat.model.snapshot import Snapshot
 from trainstat.model.status import Run
 from trainstat.outputs.status import charts, runs
@@ -63,14 +63,18 @@ class RunHistory:
         found = {_kind(finding): finding for finding in diagnose(job)}
         # A rule looks back only so far, so the first report knows best when the cause began.
         for kind in found.keys() & earlier.keys():
-            if found[kind].cause not in ("hang", "silent"):
+            if found[kind].cause not in HALTING:
                 found[kind] = replace(
                     found[kind], since=min(found[kind].since, earlier[kind].since)
                 )
-        # While a run goes down, its causes do not clear: they only stop showing.
+        # A crash is no longer found only when a later report has shown another rank to be first.
+        gone = {k: f for k, f in earlier.items() if k not in found and f.cause != "crash"}
+        # The rules cannot judge a run that goes down, so it keeps its findings. But one whose
+        # ranks have all completed has come out of any hang.
         if job.is_ending:
-            found |= {k: f for k, f in earlier.items() if k not in found and f.cause != "crash"}
-        self.cleared |= {k: f for k, f in earlier.items() if k not in found and f.cause != "crash"}
+            completed = all(trail.ending.reason == "completed" for trail in job.trails)
+            found |= {k: f for k, f in gone.items() if not (completed and f.cause in HALTING)}
+        self.cleared |= gone
         latest = [(kind, finding) for kind, finding in self.cleared.items() if kind not in found]
         self.findings, self.cleared = gravest_first(found.values()), dict(latest[-MAX_CLEARED:])
 

@@ -18,7 +18,7 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
     state = _state(trail, findings, now)
     main = loops[0] if loops and state != "silent" else None
     pid = trail.fact(catalog.RANK_PID)
-    failed = state == "died" and snapshot.traceback
+    stack = None if state == "finished" else trail.activity.stack
     return Rank(
         rank=trail.rank,
         state=state,
@@ -44,7 +44,7 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
         memory_bytes=trail.fact(catalog.RANK_MEMORY),
         memory_limit_bytes=trail.fact(catalog.RANK_MEMORY_LIMIT),
         devices=tuple(sorted(name for (name,) in trail.labelled(catalog.DEVICE_INFO, "device"))),
-        stack=snapshot.traceback if failed else trail.activity.stack,
+        stack=(snapshot.traceback or stack) if state == "died" else stack,
         errors={kind: count for kind, count in snapshot.errors.items() if count},
         loops=loops,
         scalars=names.scalars(trail),

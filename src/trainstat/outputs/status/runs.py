@@ -10,7 +10,7 @@ from trainstat.diagnosis import crash
 from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.table import Table
 from trainstat.diagnosis.trail import Trail
-from trainstat.model.finding import Finding
+from trainstat.model.finding import HALTING, Finding
 from trainstat.model.status import End, Rank, Run
 from trainstat.outputs.status import charts, figures, names, ranks
 
@@ -23,7 +23,7 @@ def describe(job: Job, id: str, findings: tuple[Finding, ...], charted: Table) -
     loops = figures.main_loops(trails)
     lead = max(job.trails, key=lambda trail: ranks.step(trail) or 0)
     planned = lead.value(catalog.PLANNED_STEPS, lead.counted_loop())
-    is_halted = lead not in job.reporting or any(f.cause in ("hang", "silent") for f in findings)
+    is_halted = lead not in job.reporting or any(f.cause in HALTING for f in findings)
     state, end = _outcome(job)
     times, lines = charts.draw(charted)
     return Run(
