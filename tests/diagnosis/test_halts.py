@@ -228,3 +228,10 @@ def test_a_run_that_completes_has_come_out_of_its_hang(run):
     assert run.stall(2) == set()
     assert [finding.cause for finding in run.history.cleared()] == ["hang"]
     assert [rank.stack for rank in run.history.status().runs[0].ranks] == [None] * 3
+
+
+@pytest.mark.parametrize(("phase", "working"), [("checkpoint", True), ("compile", False)])
+def test_a_rank_that_works_with_a_collective_pending_is_no_hang(run, phase, working):
+    wait_for_last(run, phase, working=working)
+    run.ranks[-1].pending = 1  # such as a receive that it has posted ahead
+    assert run.stall(100) == set()

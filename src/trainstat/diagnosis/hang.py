@@ -15,6 +15,7 @@ PATIENCE = 40.0
 LONG_PATIENCE = 600.0  # for a rank that shows signs of work, or whose steps we have yet to see
 _BUSY_CORES = 0.1
 _IN_A_STEP = ("data", "forward", "backward", "optimizer")
+_DONE_ALONE = ("evaluation", "checkpoint", "compile")
 _ADVICE = "Look at what that line waits for: a lock, a file, a loader's worker or a device."
 
 
@@ -27,7 +28,7 @@ def find(job: Job) -> Iterator[Finding]:
         if all(trail.idle >= _usual_patience(job, trail) for trail in waiters):
             yield _all_wait(job, waiters)
         return
-    if any(t.activity.phase in SET_ASIDE[1:] for t in job.reporting if t not in stalled):
+    if any(t.activity.phase in _DONE_ALONE for t in job.reporting if t not in stalled):
         return  # the others may be waiting for it by means that we do not see, such as a file
     suspects = [trail for trail in stalled if not trail.is_waiting]
     overdue = [t for t in suspects if t.idle >= _patience(job, t, awaited=bool(waiters))]
@@ -39,23 +40,27 @@ def find(job: Job) -> Iterator[Finding]:
 
 
 def _usual_patience(job: Job, trail: Trail) -> float:
-    """More for slow steps, and for a phase in which the rank has twice paused for long."""
-    pauses = trail.pauses.get(trail.activity.phase, [])
-    return max(PATIENCE, 2 * (job.step_seconds or 0), 1.5 * pauses[0] if pauses[1:] else 0)
+    """More for signs of work, slow steps, and a phase in which the rank has twice paused."""
+    activity = trail.activity
+    least = LONG_PATIENCE if activity.working or activity.phase == "compile" else PATIENCE
+    pauses = trail.pauses.get(activity.phase, [])
+    return max(least, 2 * (job.step_seconds or 0), 1.5 * pauses[0] if pauses[1:] else 0)
 
 
 def _patience(job: Job, trail: Trail, *, awaited: bool) -> float:
+    """For a rank that waits for no other."""
     activity, now = trail.activity, trail.latest.heartbeat
     if activity.interactive and activity.phase not in _IN_A_STEP:
         return float("inf")
     cores = trail.table.increase((catalog.RANK_CPU, None), now - 20, now) / 20
-    computes = activity.phase == "compile" or (activity.phase in SET_ASIDE and cores > _BUSY_CORES)
+    computes = activity.phase in SET_ASIDE and cores > _BUSY_CORES
     loop = trail.counted_loop()
     planned = trail.value(catalog.PLANNED_STEPS, loop)
     is_done = planned is not None and (trail.value(catalog.GLOBAL_STEP, loop) or 0) >= planned
-    unmeasurable = not awaited and (job.step_seconds is None or is_done)
+    # Before the first step and after the last, nothing says how long a pause should take.
+    may_pause = not awaited and (job.step_seconds is None or is_done)
     usual = _usual_patience(job, trail)
-    return max(usual, LONG_PATIENCE) if activity.working or computes or unmeasurable else usual
+    return max(usual, LONG_PATIENCE) if computes or may_pause else usual
 
 
 def _stopped(job: Job, culprit: Trail | None, seen: Trail, waiters: list[Trail]) -> Finding:
