@@ -185,3 +185,16 @@ def test_a_pool_that_warms_up_or_has_always_missed_is_no_finding(run):
     run.train(60, request(run.ranks[0], 660))
     run.train(40, request(run.ranks[0], 20))
     assert run.ever == set()
+
+
+def test_an_evaluation_that_gathers_predictions_is_no_leak(clock):
+    (rank,) = (run := MadeUp(clock, 1)).ranks
+    run.train(60)
+    rank.activity["phase"] = "evaluation"
+
+    def predict():
+        rank.memory, rank.progress = rank.memory + 4 * MIB, rank.heartbeat
+
+    run.stall(100, predict)
+    run.train(60)
+    assert run.ever == set()

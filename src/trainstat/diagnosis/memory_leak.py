@@ -67,17 +67,19 @@ def _leak(trail: Trail) -> tuple[float, float] | None:
         points = table.points(_MEMORY, warm)
         edges = [start + index * part for index in range(_PARTS + 1)]
         parts = [[size for time, size in points if a < time <= b] for a, b in pairwise(edges)]
-        if not all(parts) or not table.increase(STEPS, start, now):
+        # Steps in both halves, since an evaluation may well gather its predictions.
+        middle = start + seconds / 2
+        trains = table.increase(STEPS, start, middle) and table.increase(STEPS, middle, now)
+        if not (trains and all(parts)):
             continue
         floors = [min(sizes) for sizes in parts]  # which passing peaks do not move
         rises = [later - earlier for earlier, later in pairwise(floors)]
         growth = sum(rises)
-        steady = min(rises) > growth / len(rises) / 4 and sum(rises[-2:]) >= _STEADY * sum(
-            rises[:2]
-        )
+        is_even = min(rises) > growth / len(rises) / 4
+        keeps_pace = sum(rises[-2:]) >= _STEADY * sum(rises[:2])
         # Memory that fills in each epoch and is then freed has been as high before.
         earlier = sorted(size for time, size in points if time <= start)
         is_new = not earlier or floors[-1] > earlier[len(earlier) * 9 // 10] + growth / 2
-        if growth > least / 2 and steady and is_new:
+        if growth > least / 2 and is_even and keeps_pace and is_new:
             return start, growth / (seconds - part)
     return None
