@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from tests.support import documents
 from tests.support.documents import Server, busy_rank, hung_run, loop, pool, run
 from trainstat.cli import main
+from trainstat.model.status import Scalar
 
 HUNG = documents.status(hung_run())
 HOSTILE = "\x1b]0;title\x07\x9b2J\r\n\u202e[red]x[/nothing] :smile:"
@@ -51,6 +52,12 @@ def test_every_name_is_shown_with_no_empty_column_and_no_false_zero():
     assert "step 5 of 9,000\nsteps/s 0.004\n" in shown
     assert "Pool Recent hits\na >99.9%\nb >99.9%\nc >99.9%\nd >99.9%\ne 30%\n" in shown
     assert "Exporter error: otlp, 2 times on rank 0. An OTLP push failed." in shown
+
+
+def test_a_loss_that_is_not_finite_says_so_whatever_its_key():
+    spoilt = busy_rank(0, loss=None, scalars=(Scalar("fit", "Train/Loss", None, 3),))
+    with Server(documents.status(run(spoilt, loss=None))):
+        assert "loss not finite" in status()
 
 
 def test_one_ranks_details():

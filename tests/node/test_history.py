@@ -50,6 +50,20 @@ def test_a_runs_figures(clock):
     assert (run.state, run.samples_per_second) == ("finished", pytest.approx(240, rel=0.01))
 
 
+@pytest.mark.parametrize(
+    "keys", [("train_loss", "test_loss"), ("total_loss", "kl_loss"), ("loss", "train_loss")]
+)
+def test_a_runs_loss_is_that_of_its_training(clock, keys):
+    made_up = MadeUp(clock, 1)
+    made_up.ranks[0].samples = [
+        Sample(metric.name, {"name": "default", "key": key}, value)
+        for key, loss in zip(keys, (1.0, 2.0), strict=True)
+        for metric, value in ((catalog.NONFINITE, 0.0), (catalog.SCALAR, loss))
+    ]
+    made_up.train(2)
+    assert made_up.history.status().runs[0].loss == 1.0
+
+
 def test_a_stall_is_no_goodput(clock):
     (rank,) = (made_up := MadeUp(clock, 1)).ranks
     made_up.train(20)

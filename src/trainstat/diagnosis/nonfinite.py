@@ -1,5 +1,6 @@
 """A loss that is NaN or infinite. Other values may be: GradScaler expects such gradients."""
 
+import re
 from collections.abc import Iterator
 
 from trainstat import catalog
@@ -8,14 +9,14 @@ from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.trail import Trail
 from trainstat.model.finding import Finding
 
+# Not `loss_scale`, nor `best_loss`, which often starts at infinity. The page uses this pattern too.
+LOSS_KEY = re.compile(r"^(?!.*(scale|best|min_)).*loss", re.IGNORECASE)
 RECENT_SECONDS = 20.0  # for which a loss that has recovered is still reported
 _SPREAD_SECONDS = 4.0  # and two steps: by then, shared gradients have taken it to every rank
 
 
 def is_loss(key: str) -> bool:
-    """Not `loss_scale`, nor `best_loss`, which often starts at infinity."""
-    key = key.lower()
-    return "loss" in key and not any(word in key for word in ("scale", "best", "min_"))
+    return LOSS_KEY.match(key) is not None
 
 
 def find(job: Job) -> Iterator[Finding]:

@@ -39,6 +39,11 @@ _SIGNS_OF_A_LOOP = (catalog.STEP_DURATION.name, catalog.ELAPSED.name, catalog.BA
 _NO_ACTIVITY = Activity()
 
 
+def is_evaluation(name: str) -> bool:
+    """Whether the name of a loop or of a logged value suggests that it is not about training."""
+    return any(word in name.lower() for word in ("val", "test", "predict"))
+
+
 class Stall(Struct, frozen=True):
     """A time of `STALL_SECONDS` or more without progress."""
 
@@ -158,9 +163,8 @@ class Trail:
         return [name for name, values in names if any(sign in values for sign in _SIGNS_OF_A_LOOP)]
 
     def _precedence(self, loop: str) -> tuple[bool, bool, float, str]:
-        evaluates = any(word in loop.lower() for word in ("val", "test", "predict"))
         seconds = self.total(catalog.STEP_DURATION, loop) or 0.0
-        return "train" not in loop.lower(), evaluates, -seconds, loop
+        return "train" not in loop.lower(), is_evaluation(loop), -seconds, loop
 
     def _row(self) -> dict[Hashable, float]:
         row: dict[Hashable, float] = {}

@@ -83,7 +83,7 @@ def test_what_no_rank_measured_has_no_column_table_or_figure(show):
 
 
 def test_small_numbers_are_not_zero_and_a_spoilt_loss_is_not_missing(show):
-    spoilt = rank(0, scalars=(Scalar("train", "loss", None, 3),), pools=(pool("p", 0.9999),))
+    spoilt = rank(0, scalars=(Scalar("train", "Train/Loss", None, 3),), pools=(pool("p", 0.9999),))
     figures = {"step": 50, "planned_steps": 2000, "seconds_left": 9000, "steps_per_second": 0.004}
     page = show(run(spoilt, loop="train", goodput=0.0004, **figures))
     expect(page.locator(".figures dd")).to_have_text(

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from trainstat import catalog
 from trainstat.cli.terminal import words
+from trainstat.diagnosis.nonfinite import is_loss
 from trainstat.model.finding import SEVERE
 from trainstat.model.stack import Stack
 from trainstat.model.status import Rank
@@ -79,12 +80,9 @@ def hit_share(share: float | None) -> Text | None:
     return None if share is None else Text(f"{words.percent(share)}", WARN if share < 0.5 else "")
 
 
-def loss(value: float | None, ranks: Iterable[Rank], loop: str | None) -> Cell:
+def loss(value: float | None, ranks: Iterable[Rank]) -> Cell:
     spoilt = value is None and any(
-        each.key == "loss"
-        and each.name in (loop, "default")
-        and each.value is None
-        and each.nonfinite
+        is_loss(each.key) and each.value is None and each.nonfinite
         for rank in ranks
         for each in rank.scalars
     )

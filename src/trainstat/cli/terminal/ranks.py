@@ -21,7 +21,7 @@ def side_by_side(run: Run, now: float, *, every: bool) -> Iterator[RenderableTyp
         ("Time", lambda rank: parts.phase_bar(rank.phases, 12)),
         ("Mostly in", lambda rank: parts.phase_shares(rank.phases, most=1)),
         ("Step time", lambda rank: words.duration(rank.step_seconds)),
-        ("Loss", lambda rank: parts.loss(rank.loss, [rank], run.loop)),
+        ("Loss", lambda rank: parts.loss(rank.loss, [rank])),
         ("Memory", lambda rank: words.size(rank.memory_bytes)),
         ("Pool hits", lambda rank: parts.hit_share(_lowest_hit_share(rank))),
         ("Step", lambda rank: words.count(rank.step)),

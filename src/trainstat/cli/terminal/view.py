@@ -81,7 +81,7 @@ def _run(run: Run, status: Status, *, every: bool) -> Iterator[RenderableType]:
     progress = [
         parts.figure("step", step),
         parts.figure("time left", words.age(run.seconds_left)),
-        parts.figure("loss", parts.loss(run.loss, run.ranks, run.loop)),
+        parts.figure("loss", parts.loss(run.loss, run.ranks)),
         parts.figure("goodput", words.percent(run.goodput)),
     ]
     speed = [

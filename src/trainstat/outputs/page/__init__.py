@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from trainstat import catalog
+from trainstat.diagnosis.nonfinite import LOSS_KEY
 from trainstat.model.finding import SEVERE
 
 _SCRIPTS = ("dom", "format", "parts", "chart", "tables", "ranks", "findings", "run", "main")
@@ -15,6 +16,7 @@ def _read(name: str) -> str:
 
 _CONSTANTS = (
     f"const SEVERE = {json.dumps(SEVERE)};\n"
+    f"const LOSS_KEY = /{LOSS_KEY.pattern}/i;\n"
     f"const ERROR_KINDS = {json.dumps(catalog.ERROR_KINDS | catalog.SERVER_ERROR_KINDS)};\n"
 )
 

@@ -91,9 +91,8 @@ function errorList(errors, where) {
 }
 
 // The loss of some ranks, which says so if one's is NaN or infinite.
-function lossValue(loss, ranks, loop) {
-  const isSpoilt = ({ name, key, value, nonfinite }) =>
-    key === "loss" && [loop, "default"].includes(name) && value == null && nonfinite > 0;
+function lossValue(loss, ranks) {
+  const isSpoilt = ({ key, value, nonfinite }) => LOSS_KEY.test(key) && value == null && nonfinite > 0;
   const spoilt = loss == null && ranks.some((rank) => rank.scalars.some(isSpoilt));
   return spoilt ? h("span.bad.value", null, "not finite") : number(loss, 4);
 }

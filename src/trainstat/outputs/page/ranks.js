@@ -13,7 +13,7 @@ function ranksView(run, view, now) {
     ["Step", (rank) => count(rank.step)],
     ["Step time", (rank) => duration(rank.step_seconds)],
     ["Samples/s", (rank) => number(rank.samples_per_second)],
-    ["Loss", (rank) => lossValue(rank.loss, [rank], run.loop)],
+    ["Loss", (rank) => lossValue(rank.loss, [rank])],
     ["Pool hits", (rank) => hitShare(lowestHitShare(rank))],
     ["Memory", (rank) => bytes(rank.memory_bytes)],
     ["CPU", (rank) => percent(rank.cpu_cores)],

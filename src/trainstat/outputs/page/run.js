@@ -53,7 +53,7 @@ function figures(run) {
     ["Steps/s", number(run.steps_per_second)],
     ["Samples/s", number(run.samples_per_second)],
     ["Tokens/s", number(run.tokens_per_second)],
-    ["Loss", lossValue(run.loss, run.ranks, run.loop)],
+    ["Loss", lossValue(run.loss, run.ranks)],
     ["Goodput", percent(run.goodput)],
   ]);
 }

@@ -6,7 +6,7 @@ from trainstat import catalog
 from trainstat.diagnosis import crash, slices, words
 from trainstat.diagnosis.job import QUIET_SECONDS
 from trainstat.diagnosis.nonfinite import is_loss
-from trainstat.diagnosis.trail import STALL_SECONDS, Trail
+from trainstat.diagnosis.trail import STALL_SECONDS, Trail, is_evaluation
 from trainstat.model.finding import Finding
 from trainstat.model.status import End, Rank
 from trainstat.outputs.status import names
@@ -68,11 +68,17 @@ def step(trail: Trail) -> float | None:
 
 
 def loss(trail: Trail) -> tuple[bool, float | None]:
-    """Whether the rank logs a loss, and its latest: the main loop's, or the plainest."""
+    """Whether the rank logs a loss, and its latest: of training rather than of evaluation."""
+
+    def precedence(loss: tuple[str, ...]) -> tuple[object, ...]:
+        name, key = loss
+        is_part = key != "loss" and not any(word in key.lower() for word in ("train", "total"))
+        return is_evaluation(f"{name} {key}"), name != trail.loop, is_part, len(key), loss
+
     losses = [key for key in trail.labelled(catalog.NONFINITE, "name", "key") if is_loss(key[1])]
     if not losses:
         return False, None
-    best = min(losses, key=lambda k: ("val" in "".join(k), k[0] != trail.loop, len(k[1]), k))
+    best = min(losses, key=precedence)
     return True, trail.labelled(catalog.SCALAR, "name", "key").get(best)
 
 
