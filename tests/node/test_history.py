@@ -73,6 +73,32 @@ def test_a_stall_is_no_goodput(clock):
     assert made_up.history.status().runs[0].goodput == pytest.approx(0.6)
 
 
+def test_compiling_within_a_step_is_no_goodput(clock):
+    (rank,) = (made_up := MadeUp(clock, 1)).ranks
+    rank.stands("compile")
+    made_up.stall(30)
+    rank.step_seconds += 30
+    made_up.train(20)
+    assert made_up.history.status().runs[0].goodput == pytest.approx(18 / 50)
+
+
+def test_the_time_left_after_the_step_count_has_started_again(clock):
+    (rank,) = (made_up := MadeUp(clock, 1)).ranks
+    made_up.train(60)
+    rank.steps = 0
+    made_up.train(20)
+    seconds_left = made_up.history.status().runs[0].seconds_left
+    assert seconds_left == pytest.approx((100_000 - 200) / 10, rel=0.02)
+
+
+def test_a_live_runs_time_is_that_of_its_live_ranks(clock):
+    made_up = MadeUp(clock, 2)
+    made_up.ranks[1].seconds["startup"] = 100
+    made_up.ranks[1].ends("completed")
+    made_up.train(20)
+    assert "startup" not in made_up.history.status().runs[0].phases
+
+
 def test_a_restart_is_a_new_run_and_the_old_one_stays(clock):
     old = MadeUp(clock)
     old.train(4)

@@ -152,7 +152,7 @@ class Run(Struct, frozen=True):
     samples_per_second: float | None  # recent, of all ranks together
     tokens_per_second: float | None
     loss: float | None  # the mean over the ranks; None if one's is NaN or infinite
-    phases: dict[str, float] | None  # the mean of the ranks' shares
+    phases: dict[str, float] | None  # the mean of the ranks' shares; while it runs, the live ones'
     goodput: float | None  # the share of its life in training steps, less data wait and stalls
     findings: tuple[Finding, ...]  # for a run that has ended, those that it ended with
     ranks: tuple[Rank, ...]  # in the order of their numbers

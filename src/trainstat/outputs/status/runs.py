@@ -9,16 +9,15 @@ from trainstat import catalog
 from trainstat.diagnosis import crash
 from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.table import Table
-from trainstat.diagnosis.trail import Trail
+from trainstat.diagnosis.trail import SET_ASIDE, Trail
 from trainstat.model.finding import HALTING, Finding
-from trainstat.model.status import End, Rank, Run
+from trainstat.model.status import End, Run
 from trainstat.outputs.status import charts, figures, names, ranks
 
 _FORECAST_SECONDS = 600.0  # of the past, evaluations and checkpoints included
 
 
 def describe(job: Job, id: str, findings: tuple[Finding, ...], charted: Table) -> Run:
-    described = tuple(ranks.describe(trail, findings, job.now) for trail in job.trails)
     trails = job.reporting if job.running else job.trails
     loops = figures.main_loops(trails)
     lead = max(job.trails, key=lambda trail: ranks.step(trail) or 0)
@@ -41,10 +40,10 @@ def describe(job: Job, id: str, findings: tuple[Finding, ...], charted: Table) -
         samples_per_second=figures.total({t: loop.samples_per_second for t, loop in loops.items()}),
         tokens_per_second=figures.total({t: loop.tokens_per_second for t, loop in loops.items()}),
         loss=figures.loss(job.trails),
-        phases=_phases(described),
+        phases=_phases(trails),
         goodput=_over(min, map(_goodput, job.trails)),
         findings=findings,
-        ranks=described,
+        ranks=tuple(ranks.describe(trail, findings, job.now) for trail in job.trails),
         chart_times=times,
         charts=lines,
     )
@@ -72,9 +71,11 @@ def _outcome(job: Job) -> tuple[str, End | None]:
 def _seconds_left(trail: Trail, planned: float | None) -> float | None:
     """From the pace of the job's own step count, since it last began to rise."""
     now = trail.latest.heartbeat
-    points = trail.table.points(
-        (catalog.GLOBAL_STEP, trail.counted_loop()), now - _FORECAST_SECONDS
-    )
+    column = catalog.GLOBAL_STEP, trail.counted_loop()
+    points = trail.table.points(column, now - _FORECAST_SECONDS)
+    # The count starts again with another fold or stage, or goes back to a checkpoint.
+    falls = (index for index in range(1, len(points)) if points[index][1] < points[index - 1][1])
+    points = points[max(falls, default=0) :]
     # Not from the first value: a job that resumes jumps from there to its checkpoint's step.
     moving = [(time, step) for time, step in points if step != points[0][1]]
     if planned is None or not moving or moving[-1][1] > planned:
@@ -83,8 +84,8 @@ def _seconds_left(trail: Trail, planned: float | None) -> float | None:
     return names.ratio((planned - last) * (now - began), last - first) if last > first else None
 
 
-def _phases(described: tuple[Rank, ...]) -> dict[str, float] | None:
-    shares = [rank.phases for rank in described if rank.phases]
+def _phases(trails: list[Trail]) -> dict[str, float] | None:
+    shares = [*filter(None, map(ranks.phases, trails))]
     known = {phase for each in shares for phase in each}
     return ranks.in_order(
         {phase: fmean(each.get(phase, 0.0) for each in shares) for phase in known}
@@ -99,4 +100,7 @@ def _goodput(trail: Trail) -> float | None:
         return None
     lost = (trail.value(catalog.DATA_WAIT, trail.loop) or 0.0) + trail.stalled_seconds
     life = max(trail.latest.heartbeat, trail.ended) - started
-    return min(max(in_steps - lost, 0.0) / life, 1.0)
+    # A step's duration may include compiling, which the phases tell apart.
+    phases = trail.by_phase(catalog.PHASE_SECONDS)
+    most = life - sum(phases.get(phase, 0.0) for phase in (*SET_ASIDE, "data"))
+    return max(min(in_steps - lost, most), 0.0) / life
