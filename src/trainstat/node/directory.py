@@ -1,8 +1,9 @@
 """The node directory: a private folder in which the ranks and the server of one port meet.
 
     rank-KEY.json   a rank's latest snapshot
-    rank-KEY.lock   held while that rank lives
+    rank-KEY.lock   held while that rank lives; it holds the rank's note
     idle-ID.lock    held by a process that has started but has no data yet
+    idle-ID.new     a new rank's greeting, which the server deletes once it watches that process
     port.lock       held by whoever has, or is about to have, the port
     serve.lock      held by an operator's `trainstat serve`, to which others give way
     ID.network      held by a server that a rank started, and named for the network it listens in

@@ -9,6 +9,7 @@ from trainstat.model.ending import Ending
 from trainstat.model.identity import Launch, Process
 from trainstat.node import locks
 
+VERSION = 1  # readers ignore fields that they do not know, so adding some keeps it
 _BYTES = 2048
 
 
@@ -18,6 +19,7 @@ class Note(msgspec.Struct, frozen=True):
     ending: Ending | None = None  # the rank's own account, so far
     closed: bool = False  # the rank ended before its process, whose status then says nothing
     status: Ending | None = None  # as its parent saw it
+    version: int = VERSION
 
 
 def encode(note: Note) -> bytes:
@@ -25,11 +27,12 @@ def encode(note: Note) -> bytes:
 
 
 def read(path: Path) -> Note:
-    """Another process's note. It is empty if there is none, as with release 0.1.0."""
+    """Another process's note. Empty if it is of another version, or absent as with release 0.1.0."""
     try:
-        return msgspec.json.decode(locks.read(path, _BYTES), type=Note)
+        note = msgspec.json.decode(locks.read(path, _BYTES), type=Note)
     except (OSError, msgspec.DecodeError, RecursionError):
         return Note()
+    return note if note.version == VERSION else Note()
 
 
 def add_status(directory: Path, launch: str, pid: int, status: Ending) -> None:
