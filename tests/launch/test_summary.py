@@ -43,6 +43,20 @@ def test_the_summary_covers_this_commands_ranks_however_they_are_served(jobs, se
         assert part in printed
 
 
+@pytest.mark.parametrize(("neighbour", "causes"), [("another", ["crash"]), ("job", [])])
+def test_no_other_node_is_blamed_while_the_run_has_other_ranks_here(jobs, neighbour, causes):
+    jobs.rank(0, run=neighbour, WORLD_SIZE=2)
+    code = "import trainstat; trainstat.start(); trainstat.log({'loss': 1})\n"
+    code += "raise RuntimeError('Connection closed by peer')"
+    summary, _ = run(jobs, code, "--run=job", RANK=1, WORLD_SIZE=2)
+    assert [finding["cause"] for finding in summary["findings"]] == causes
+
+
+def test_the_file_may_be_a_pipe(jobs):
+    job = jobs.command("-m", "trainstat", "run", "--summary=/dev/fd/1", "--", "true")
+    assert json.load(job.process.stdout)["status"] == job.end() == 0
+
+
 def test_quiet_prints_none(jobs):
     summary, printed = run(jobs, JOB, "--quiet")
     assert (summary["runs"][0]["end"]["reason"], "Goodput" in printed) == ("completed", False)

@@ -62,7 +62,7 @@ def run(
         if not (disabled := config.disabled()):
             config.ranks_per_sample()
             os.environ.update(instrumenting.environment(config.instrument() and not no_instrument))
-    if summary_file and not os.access(os.path.dirname(os.path.abspath(summary_file)), os.W_OK):
+    if summary_file and not _can_create(summary_file):
         raise click.UsageError(f"--summary: the folder of {summary_file!r} is missing or read-only")
     try:
         if disabled:
@@ -72,6 +72,11 @@ def run(
         click.echo(f"trainstat: cannot run {command[0]!r}: {error.strerror}", err=True)
         status = 127 if isinstance(error, FileNotFoundError) else 126  # as shells do
     child.end_like(status)
+
+
+def _can_create(file: str) -> bool:
+    """One that exists, such as /dev/stdout, needs no writable folder. click has checked it."""
+    return os.path.exists(file) or os.access(os.path.dirname(os.path.abspath(file)), os.W_OK)
 
 
 def _run(

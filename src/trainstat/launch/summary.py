@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from trainstat.launch import summary_text
 from trainstat.model import summary
+from trainstat.model.finding import Finding
 from trainstat.model.snapshot import Snapshot
 from trainstat.model.summary import Summary
 from trainstat.node import directory, network
@@ -36,6 +38,7 @@ class Summarizer:
         self._private = directory.path_of(replace(endpoint, directory=str(self._folder), port=0))
         self._readers: dict[Path, Reader] = {}
         self._watched: Reader | None = None  # the one that has our ranks
+        self._shared_runs: set[str] = set()  # those that have other commands' ranks on this node
         self._looking = threads.Lock()
         self._is_pytorch = self._closed = False
         if file or not quiet:
@@ -65,6 +68,7 @@ class Summarizer:
 
     def _summary(self, status: int) -> Summary:
         runs = sorted(self._history.status().runs, key=lambda run: run.started)
+        runs = [replace(run, findings=self._sound(run.findings)) for run in runs]
         return Summary(
             version=summary.VERSION,
             release=__version__,
@@ -72,9 +76,29 @@ class Summarizer:
             started=self._started,
             seconds=clock.wall() - self._started,
             findings=tuple(finding for run in runs for finding in run.findings),
-            cleared=tuple(sorted(self._history.cleared(), key=lambda finding: finding.since)),
+            cleared=self._sound(sorted(self._history.cleared(), key=lambda finding: finding.since)),
             runs=tuple(runs),
         )
+
+    def _sound(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+        """Without those that look for the culprit on another node, if it may be on this one.
+
+        Under `srun trainstat run`, each rank has a command of its own, and we see only ours.
+        """
+        return tuple(
+            finding
+            for finding in findings
+            if finding.rank is not None
+            or finding.cause not in ("hang", "crash")
+            or finding.run not in self._shared_runs
+        )
+
+    def _is_ours(self, snapshot: Snapshot) -> bool:
+        return snapshot.launch is not None and snapshot.launch.id == self._roster.path
+
+    def _runs_with_others(self, ours: list[Snapshot], found: list[Snapshot]) -> set[str]:
+        others = (s for s in found if s.state == "running" and not self._is_ours(s))
+        return {s.identity.run for s in ours} & {s.identity.run for s in others}
 
     def _follow(self) -> None:
         try:
@@ -96,9 +120,10 @@ class Summarizer:
             for reader in self._readers.values():
                 found: list[Snapshot] = []
                 reader.show(found.extend)
-                if found := [s for s in found if s.launch and s.launch.id == self._roster.path]:
+                if own := [snapshot for snapshot in found if self._is_ours(snapshot)]:
                     self._watched = reader
-                    ours += found
+                    ours += own
+                    self._shared_runs |= self._runs_with_others(own, found)
             self._is_pytorch |= any(s.activity and s.activity.pytorch for s in ours)
             self._history.add(ours)
             for greeting in greetings:  # as the node's server does, to say that it watches
