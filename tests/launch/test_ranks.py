@@ -4,7 +4,7 @@ from tests.support import wait_for
 from tests.support.scrape import scrape
 from tests.text.samples import GC, events
 from trainstat.launch import ranks
-from trainstat.launch.ranks import Job, Ranks
+from trainstat.launch.ranks import Ranks, Setup
 
 
 @pytest.fixture
@@ -13,8 +13,8 @@ def export(port):
     inputs = []
 
     def run(*texts, offset=0):
-        job = Job("bin/fit", None, offset, {"serve": "thread"})
-        inputs.extend(Ranks(job, f"{n}.log", n) for n in range(len(texts)))
+        setup = Setup("bin/fit", None, offset, {"serve": "thread"})
+        inputs.extend(Ranks(setup, f"{n}.log", n) for n in range(len(texts)))
         for each, text in zip(inputs, texts, strict=True):
             each.take(events(text), "log")
             each.publish()

@@ -88,7 +88,7 @@ def _run(
     quiet: bool,
 ) -> int:
     from trainstat.launch import child
-    from trainstat.launch.ranks import Job, Ranks
+    from trainstat.launch.ranks import Ranks, Setup
     from trainstat.launch.summary import Summarizer
 
     # Or every Rust project's run would be called "cargo".
@@ -97,7 +97,7 @@ def _run(
         with usage_errors():
             summarizer = Summarizer(reporting, config.endpoint(**settings), summary_file, quiet)
             stack.callback(summarizer.close)
-            ranks = Ranks(Job(program, run, offset, settings, reporting))
+            ranks = Ranks(Setup(program, run, offset, settings, reporting))
             ranks.publish()
         # For the ranks that report for themselves.
         os.environ.update(as_variables(settings), **{roster.VARIABLE: reporting.path})

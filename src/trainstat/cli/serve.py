@@ -61,12 +61,12 @@ def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings
 def _inputs(
     paths: tuple[str, ...], run: str | None, rank_offset: int, settings: dict[str, Any]
 ) -> dict[str, "Ranks"]:
-    from trainstat.launch.ranks import Job, Ranks
+    from trainstat.launch.ranks import Ranks, Setup
 
     # Followers start their exporters later, on threads, where a bad setting would go unseen.
     config.disabled()
     program = "stdin" if paths[0] == "-" else os.path.splitext(paths[0])[0]
     # With "thread", no server process can be left behind while this one stops.
-    job = Job(program, run, rank_offset, {**settings, "serve": "thread"})
+    setup = Setup(program, run, rank_offset, {**settings, "serve": "thread"})
     distinct = {path if path == "-" else os.path.realpath(path): path for path in paths}
-    return {path: Ranks(job, path, position) for position, path in enumerate(distinct.values())}
+    return {path: Ranks(setup, path, position) for position, path in enumerate(distinct.values())}

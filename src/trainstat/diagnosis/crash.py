@@ -73,7 +73,7 @@ def _evidence(trail: Trail) -> str:
 
 
 def _died_alone(job: Job, first: Trail, peers: list[Trail]) -> bool:
-    """With no status, only its peers can show that it was not a stop of the whole job."""
+    """For a death of unknown cause: whether the others show that the job was not just stopped."""
     unknown = [t for t in job.trails if t.latest.state == "died" and t.ending.reason == "unknown"]
     outlived = any(t.latest.heartbeat - first.ended > _OUTLIVED_SECONDS for t in job.running)
     return outlived or (bool(peers) and len(unknown) == 1)

@@ -10,7 +10,7 @@ from trainstat.diagnosis.trail import Trail
 from trainstat.model.finding import Finding
 
 SHARE = 0.5  # of the training time, in each slice
-_ALIKE = 0.35  # the others' share, from which it is the run's trouble and not one rank's
+_ALIKE = 0.35  # if every rank waits at least this share, the finding names the run
 
 
 def find(job: Job) -> Iterator[Finding]:

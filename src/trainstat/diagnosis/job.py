@@ -6,7 +6,7 @@ from trainstat.diagnosis.trail import Trail
 from trainstat.model.finding import Cause, Finding
 
 QUIET_SECONDS = 10.0  # without a snapshot, after which a rank's last one tells nothing about now
-_LAST_SECONDS = 30.0  # from the first rank's end to the last one's
+_LAST_SECONDS = 30.0  # after a rank has finished, in which the others are expected to follow
 
 
 class Job(Struct, frozen=True):
@@ -24,7 +24,7 @@ class Job(Struct, frozen=True):
 
     @property
     def is_ending(self) -> bool:
-        """Whether the ranks are going down, or have gone. Some may finish early and be well."""
+        """Whether a rank has died or has just finished, or none is left."""
         ended = [trail for trail in self.trails if not trail.is_running]
         recent = any(t.latest.state == "died" or self.now - t.ended < _LAST_SECONDS for t in ended)
         return recent or not self.running

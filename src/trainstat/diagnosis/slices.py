@@ -44,9 +44,8 @@ def latest(trails: list[Trail]) -> list[Slice]:
         return []
     end = min(trail.latest.heartbeat for trail in trails)
     slices = [*islice(backwards(lead, end), SLICES)]
-    if len(slices) < SLICES or end - slices[0].end > max(
-        _STALE_SECONDS, 3 * (lead.step_seconds or 0)
-    ):
+    stale = max(_STALE_SECONDS, 3 * (lead.step_seconds or 0))
+    if len(slices) < SLICES or end - slices[0].end > stale:
         return []
     return slices if all(trail.table.times[0] <= slices[-1].start for trail in trails) else []
 

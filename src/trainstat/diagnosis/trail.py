@@ -34,7 +34,7 @@ _OF_NAME = (
     *(catalog.POOL_HITS, catalog.POOL_MISSES),
     *(catalog.STEP_DURATION, catalog.DATA_WAIT, catalog.TOKENS, catalog.GLOBAL_STEP),
 )
-_RANK_COLUMNS = 32  # that names cannot take
+_RANK_COLUMNS = 32  # kept free for phases that appear late, however many pools and loops there are
 _SIGNS_OF_A_LOOP = (catalog.STEP_DURATION.name, catalog.ELAPSED.name, catalog.BATCH_RATE.name)
 _NO_ACTIVITY = Activity()
 
@@ -64,7 +64,8 @@ class Trail:
         self.idle, self.is_waiting = 0.0, False
         self.last_wait: Stall | None = None  # the latest stall in which it waited for other ranks
         self.last_stall: Stall | None = None  # the latest in which it did not
-        self.pauses: dict[str | None, list[float]] = {}  # the two longest that it came out of
+        # By phase, the seconds of its two longest stalls that have ended.
+        self.pauses: dict[str | None, list[float]] = {}
         self.stalled_seconds = 0.0  # within the steps that it has completed
         self.nonfinite: dict[tuple[str, str], tuple[float, float, float]] = {}  # count, from, to
         self._facts: dict[str, float] = {}

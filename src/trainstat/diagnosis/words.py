@@ -1,4 +1,4 @@
-"""The phrases that findings and the summary share."""
+"""The phrases that findings, the summary and the terminal view share."""
 
 from collections.abc import Sequence
 
@@ -56,3 +56,10 @@ def where(activity: Activity) -> str:
     """Such as ", in backward, at model.py:88", as far as that is known."""
     place = activity.stack and activity.stack.place()
     return (f", in {activity.phase}" if activity.phase else "") + (f", at {place}" if place else "")
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would obey instead of showing."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

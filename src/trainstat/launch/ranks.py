@@ -41,7 +41,7 @@ class _Rank:
                 profiler.epoch(ProfilingEpoch(**record.fields))
 
 
-class Job:
+class Setup:
     """What the inputs of one command share. A bad setting raises ValueError."""
 
     def __init__(
@@ -62,15 +62,15 @@ class Job:
 class Ranks:
     """The ranks of one input. Use it from one thread at a time."""
 
-    def __init__(self, job: Job, label: str = "", position: int = 0) -> None:
-        self._job, self._label = job, label
+    def __init__(self, setup: Setup, label: str = "", position: int = 0) -> None:
+        self._setup, self._label = setup, label
         self._ranks: dict[str, _Rank] = {}
         self._by_source: dict[str, _Rank] = {}
         self._reports = 0
         self._ending: Ending | None = None
         # Two files hold two writers: as one rank, their pools' totals would alternate like resets.
-        plain = str(int(job.rank) + position) if job.rank.isdecimal() else job.rank
-        if job.owners.setdefault(plain, self) is not self:
+        plain = str(int(setup.rank) + position) if setup.rank.isdecimal() else setup.rank
+        if setup.owners.setdefault(plain, self) is not self:
             plain = label[-MAX_LENGTH:]
         self._plain = self._ranks[plain] = self._by_source[""] = _Rank()
 
@@ -99,15 +99,17 @@ class Ranks:
         """Start exporting the ranks that are new."""
         for label, rank in self._ranks.items():
             if rank.exporter is None:
-                subject = Printed(self._job.roster, prefixed=rank is not self._plain)
-                settings = {**self._job.settings, "rank": label}
+                subject = Printed(self._setup.roster, prefixed=rank is not self._plain)
+                settings = {**self._setup.settings, "rank": label}
                 rank.exporter = start_for(subject, rank.store, settings)
 
     def program_ended(self, pid: int, status: int) -> None:
         """Take the status of the program that we started, and pass it to that process's rank."""
         self._ending = of_status(status, clock.wall())
-        if (roster := self._job.roster) and not roster.is_empty():
-            settings = {name: value for name, value in self._job.settings.items() if name != "run"}
+        if (roster := self._setup.roster) and not roster.is_empty():
+            settings = {
+                name: value for name, value in self._setup.settings.items() if name != "run"
+            }
             with suppress(ValueError):  # a setting's file is gone
                 path = directory.path_of(network.settle(config.endpoint(**settings)))
                 notes.add_status(path, roster.path, pid, self._ending)
@@ -116,7 +118,7 @@ class Ranks:
         """A launcher that printed nothing itself is no rank, unless there is no other to blame."""
         ranks = list(self._ranks.values())
         shown = [rank for rank in ranks if rank.used]
-        roster = self._job.roster
+        roster = self._setup.roster
         if not shown and (roster is None or roster.is_empty()):
             shown = [self._plain]
         ending = self._ending or Ending(state, "unknown")
@@ -132,11 +134,11 @@ class Ranks:
         if len(self._by_source) > MAX_RANKS:
             return None
         local = _LOCAL_RANK.fullmatch(source)
-        wanted = str(int(local[1]) + self._job.offset) if local else source
+        wanted = str(int(local[1]) + self._setup.offset) if local else source
         # Lines without a prefix are usually rank 0's own, so one prefix may join them.
-        owner = self._job.owners.setdefault(wanted, source_key := (self, source))
+        owner = self._setup.owners.setdefault(wanted, source_key := (self, source))
         if owner is self:
-            self._job.owners[wanted] = source_key
+            self._setup.owners[wanted] = source_key
         elif owner is not source_key:
             wanted = f"{self._label}/{source}"
         rank = self._by_source[source] = self._ranks.setdefault(wanted[-MAX_LENGTH:], _Rank())

@@ -44,7 +44,7 @@ class Summarizer:
         if file or not quiet:
             with suppress(OSError):  # then only the ranks in the node directory are covered
                 self._folder.mkdir(0o700)
-            with suppress(RuntimeError):  # no thread to be had: the last look must do
+            with suppress(RuntimeError):  # out of threads: `report` then reads only the ends
                 threads.start(self._follow, "trainstat-summary")
 
     def report(self, status: int) -> None:
@@ -68,7 +68,7 @@ class Summarizer:
 
     def _summary(self, status: int) -> Summary:
         runs = sorted(self._history.status().runs, key=lambda run: run.started)
-        runs = [replace(run, findings=self._sound(run.findings)) for run in runs]
+        runs = [replace(run, findings=self._trusted(run.findings)) for run in runs]
         return Summary(
             version=summary.VERSION,
             release=__version__,
@@ -76,11 +76,13 @@ class Summarizer:
             started=self._started,
             seconds=clock.wall() - self._started,
             findings=tuple(finding for run in runs for finding in run.findings),
-            cleared=self._sound(sorted(self._history.cleared(), key=lambda finding: finding.since)),
+            cleared=self._trusted(
+                sorted(self._history.cleared(), key=lambda finding: finding.since)
+            ),
             runs=tuple(runs),
         )
 
-    def _sound(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    def _trusted(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
         """Without those that look for the culprit on another node, if it may be on this one.
 
         Under `srun trainstat run`, each rank has a command of its own, and we see only ours.

@@ -17,7 +17,7 @@ def render(summary: Summary) -> str:
     for run in summary.runs[-_RUNS:]:
         lines += [_headline(run, summary), *(f"  {a:<11} {b}" for a, b in _rows(run) if b)]
     lines += [f"  {'Cleared':<11} {finding.message}" for finding in summary.cleared]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(words.printable, lines))  # names and messages come from the job
 
 
 def _headline(run: Run, summary: Summary) -> str:
@@ -40,15 +40,11 @@ def _rows(run: Run) -> Iterator[tuple[str, str]]:
         "tokens/s": run.tokens_per_second,
         "steps/s": run.steps_per_second,
     }
-    yield (
-        "Throughput",
-        ", ".join(f"{_number(x)} {unit}" for unit, x in rates.items() if x is not None),
-    )
+    measured = (f"{_number(rate)} {unit}" for unit, rate in rates.items() if rate is not None)
+    yield "Throughput", ", ".join(measured)
     shares = sorted((run.phases or {}).items(), key=lambda item: -item[1])
-    yield (
-        "Time",
-        ", ".join(f"{phase} {share:.0%}" for phase, share in shares if share > _LEAST_SHARE),
-    )
+    largest = (f"{phase} {share:.0%}" for phase, share in shares if share > _LEAST_SHARE)
+    yield "Time", ", ".join(largest)
     yield "Goodput", "" if run.goodput is None else f"{run.goodput:.0%}"
     for finding in run.findings:
         yield "Finding", finding.message
@@ -56,8 +52,3 @@ def _rows(run: Run) -> Iterator[tuple[str, str]]:
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _printable(line: str) -> str:
-    """Names and messages come from the job, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)

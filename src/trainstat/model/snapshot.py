@@ -6,8 +6,7 @@ from msgspec import Struct
 
 from trainstat import catalog
 from trainstat.catalog import Metric
-from trainstat.model.ending import STATES, Ending
-from trainstat.model.ending import State as State
+from trainstat.model.ending import STATES, Ending, State
 from trainstat.model.identity import Identity, Launch, Process
 from trainstat.model.stack import Stack
 from trainstat.model.values import Histogram

@@ -28,21 +28,22 @@ class History:
         self._runs: dict[str, RunHistory] = {}
         self._ended: list[tuple[Run, tuple[Finding, ...]]] = []  # with the findings that cleared
         self._seen: dict[tuple[str, str], float] = {}  # when each rank was last among the snapshots
-        self._retired: dict[tuple[str, str], float] = {}  # the last heartbeats of `_ended`'s ranks
+        # The last heartbeats of the ranks in `_ended`, whose lingering snapshots are no news.
+        self._retired: dict[tuple[str, str], float] = {}
         self._lock = threads.Lock()
 
     def add(self, snapshots: Iterable[Snapshot]) -> None:
         """Take the latest snapshot of every rank."""
         with self._lock:
             now = clock.wall()
-            # Ends first: a restart may find its predecessor's peers ended in the same look.
+            # Ended ranks first, so that a run is known to be over before its restart is taken.
             for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.state == "running"):
                 key = snapshot.identity.run, snapshot.identity.rank
                 self._seen[key] = now
                 if snapshot.heartbeat != self._retired.get(key):
                     self._take(snapshot if self._messages else _without_message(snapshot), now)
             for run in [*self._runs.values()]:
-                self._look_after(run, now)
+                self._keep_or_retire(run, now)
             self._seen = {k: t for k, t in self._seen.items() if now - t <= self._missing_seconds}
             self._retired = {key: beat for key, beat in self._retired.items() if key in self._seen}
 
@@ -81,7 +82,7 @@ class History:
             self._runs[name] = RunHistory(name)
         self._runs[name].add(snapshot, now)
 
-    def _look_after(self, run: RunHistory, now: float) -> None:
+    def _keep_or_retire(self, run: RunHistory, now: float) -> None:
         for rank, trail in [*run.trails.items()]:
             missing = now - self._seen.get((run.name, rank), 0.0)
             is_tentative = trail.latest.tentative_since is not None
@@ -119,7 +120,7 @@ def _end_of(run: RunHistory) -> float:
 
 
 def _is_successor(new: Snapshot, old: Trail) -> bool:
-    """Whether the snapshot is of another life than the trail's."""
+    """Whether the snapshot comes from a new process that has the trail's run and rank."""
     if new.heartbeat == old.latest.heartbeat:
         return False
     started, earlier = _start_of(new), old.fact(catalog.RANK_START)
@@ -130,6 +131,5 @@ def _is_successor(new: Snapshot, old: Trail) -> bool:
 
 
 def _began_after(snapshot: Snapshot, run: RunHistory) -> bool:
-    return (_start_of(snapshot) or snapshot.heartbeat) > _end_of(
-        run
-    ) and snapshot.state == "running"
+    started = _start_of(snapshot) or snapshot.heartbeat
+    return snapshot.state == "running" and started > _end_of(run)

@@ -27,7 +27,7 @@ def encode(note: Note) -> bytes:
 
 
 def read(path: Path) -> Note:
-    """Another process's note. Empty if it is of another version, or absent as with release 0.1.0."""
+    """Another process's note. Empty if it is of another version, or absent as in 0.1.0."""
     try:
         note = msgspec.json.decode(locks.read(path, _BYTES), type=Note)
     except (OSError, msgspec.DecodeError, RecursionError):

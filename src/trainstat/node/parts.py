@@ -36,7 +36,7 @@ def add_up(main: Snapshot, *others: Snapshot) -> Snapshot:
 
 
 def _recency(snapshot: Snapshot) -> float:
-    """A process that has yet to prove itself replaces only ranks that ended before it began."""
+    """The highest wins: a running rank, or else the latest to end or to start tentatively."""
     if snapshot.tentative_since is not None:
         return snapshot.tentative_since
     return math.inf if snapshot.state == "running" else snapshot.heartbeat

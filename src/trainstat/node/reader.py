@@ -25,7 +25,7 @@ _RELOCK_SECONDS = 2.0  # in which a live rank replaces a lock file that someone 
 _EXIT_SECONDS = 10.0  # from a rank's letting go of its lock to the end of its process
 _WATCH_SECONDS = 0.1
 
-Signature = tuple[int, int, int] | None
+Stamp = tuple[int, int, int] | None  # changes when a file does; None if it is missing
 Observer = Callable[[list[Snapshot]], None]
 
 
@@ -33,7 +33,7 @@ class _File(Struct):
     """What is known of one snapshot file."""
 
     stem: str
-    signature: Signature
+    stamp: Stamp
     last_alive: float
     linger: float
     snapshot: Snapshot | None = None  # None if it was skipped
@@ -82,7 +82,7 @@ class Reader:
             scan = self._scan()
             observer(_every_rank(scan))
             for file in scan.expired:
-                self._delete(file.stem, file.signature)
+                self._delete(file.stem, file.stamp)
             waiting = [stem for stem in scan.bare_locks if not self._delete(stem, None)]
             return bool(scan.shown or waiting)
 
@@ -174,11 +174,11 @@ class Reader:
 
     def _load(self, stem: str, old: _File | None) -> _File | None:
         path = self._directory / f"{stem}.json"
-        if (signature := _signature(path)) is None:
+        if (stamp := _stamp(path)) is None:
             return None
-        if old and old.signature == signature:
+        if old and old.stamp == stamp:
             return old
-        file = _File(stem, signature, min(signature[0] / 1e9, time.time()), self._linger)
+        file = _File(stem, stamp, min(stamp[0] / 1e9, time.time()), self._linger)
         try:
             published = directory.read(path)
         except FileNotFoundError:
@@ -193,14 +193,14 @@ class Reader:
             file.linger = published.linger
         return file
 
-    def _delete(self, stem: str, signature: Signature) -> bool:
+    def _delete(self, stem: str, stamp: Stamp) -> bool:
         """Delete a process's files. False if it lives, or a successor has written since."""
         lock = Lock(self._directory / f"{stem}.lock")
         if is_held(lock.path):
             return False
         with suppress(OSError):
             try:
-                if not lock.hold() or _signature(self._directory / f"{stem}.json") != signature:
+                if not lock.hold() or _stamp(self._directory / f"{stem}.json") != stamp:
                     return False
                 for suffix in ("json", "tmp", "lock"):
                     (self._directory / f"{stem}.{suffix}").unlink(missing_ok=True)
@@ -250,7 +250,7 @@ def _without_expired(ranks: list[list[_File]]) -> list[list[_File]]:
     return live + [rank for rank in lingering if run_of(rank) in runs][:MAX_LINGERING]
 
 
-def _signature(path: Path) -> Signature:
+def _stamp(path: Path) -> Stamp:
     try:
         status = path.lstat()
     except OSError:

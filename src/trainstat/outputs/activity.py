@@ -11,11 +11,11 @@ from trainstat.runtime import clock, procfs, stacks
 from trainstat.store.store import Store
 from trainstat.tracking.timeline import OTHER, STARTUP, Timeline
 
-STALL_SECONDS = 5.0  # without progress, before the first stack is taken
+_FIRST_LOOK_SECONDS = 5.0  # without progress, before the first stack is taken
 _LOOK_SECONDS = 1.9
-_LOOKS = 12  # that tell whether the thread works
-_PLACES = 4  # a loop that only polls is seen at fewer
-_BYTES = 2**20
+# A thread works if its last `_LOOKS` stacks show `_PLACES` different ones, which a loop that only
+# polls does not, or if it has read and written `_BYTES` in that time.
+_LOOKS, _PLACES, _BYTES = 12, 4, 2**20
 
 
 class Activities:
@@ -34,7 +34,7 @@ class Activities:
         interactive = hasattr(sys, "ps1") or hasattr(builtins, "__IPYTHON__")
         phase, since = timeline.phase, timeline.since
         at_prompt = interactive and phase in (STARTUP, OTHER)
-        if at_prompt or clock.monotonic() - since < STALL_SECONDS:
+        if at_prompt or clock.monotonic() - since < _FIRST_LOOK_SECONDS:
             return Activity(phase, pytorch, interactive, timeline.pipelined)
         self._look(timeline, since)
         stack, moved = self._looks[-1]

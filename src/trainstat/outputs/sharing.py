@@ -13,7 +13,7 @@ class Shared(Generic[T]):
 
     def __init__(self) -> None:
         self._computing = threads.Lock()
-        self._next: dict[Hashable, list[T]] = {}  # an empty list, in which the result will be
+        self._next: dict[Hashable, list[T]] = {}  # by key, a list that is empty until computed
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
         """The result of a `compute` for this key that began after this call did."""

@@ -42,7 +42,7 @@ class Subject:
         return snapshot
 
     def refresh(self) -> None:
-        """Spare no cost for the next snapshot."""
+        """Have the next snapshot measure anew what is usually cached."""
 
     def leave(self) -> None:
         """It is no rank after all, or not under this name."""

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from trainstat.cli.terminal.words import printable
+from trainstat.diagnosis.words import printable
 from trainstat.model.status import VERSION, Status
 from trainstat.runtime import config
 

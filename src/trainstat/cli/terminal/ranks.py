@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from trainstat.cli.terminal import parts, words
+from trainstat.cli.terminal import formats, widgets
 from trainstat.cli.terminal.reports import reports
 from trainstat.model.status import Rank, Run
 
@@ -15,26 +15,26 @@ OTHER_ROWS = 4
 
 def side_by_side(run: Run, now: float, *, every: bool) -> Iterator[RenderableType]:
     ranks = list(run.ranks) if every or len(run.ranks) <= MAX_ROWS else _notable(run)
-    columns: list[parts.Column] = [
+    columns: list[widgets.Column] = [
         ("Rank", _label),
         ("State", lambda rank: _state(rank, now)),
-        ("Time", lambda rank: parts.phase_bar(rank.phases, 12)),
-        ("Mostly in", lambda rank: parts.phase_shares(rank.phases, most=1)),
-        ("Step time", lambda rank: words.duration(rank.step_seconds)),
-        ("Loss", lambda rank: parts.loss(rank.loss, [rank])),
-        ("Memory", lambda rank: words.size(rank.memory_bytes)),
-        ("Pool hits", lambda rank: parts.hit_share(_lowest_hit_share(rank))),
-        ("Step", lambda rank: words.count(rank.step)),
-        ("Samples/s", lambda rank: words.number(rank.samples_per_second)),
+        ("Time", lambda rank: widgets.phase_bar(rank.phases, 12)),
+        ("Mostly in", lambda rank: widgets.phase_shares(rank.phases, most=1)),
+        ("Step time", lambda rank: formats.duration(rank.step_seconds)),
+        ("Loss", lambda rank: widgets.loss(rank.loss, [rank])),
+        ("Memory", lambda rank: formats.size(rank.memory_bytes)),
+        ("Pool hits", lambda rank: widgets.hit_share(_lowest_hit_share(rank))),
+        ("Step", lambda rank: formats.count(rank.step)),
+        ("Samples/s", lambda rank: formats.number(rank.samples_per_second)),
     ]
-    yield parts.Grid(columns, ranks)
+    yield widgets.Grid(columns, ranks)
     if more := len(run.ranks) - len(ranks):
         yield Text(f"  and {more} more: see one with --rank, or all in a pipe", "dim")
 
 
 def details(rank: Rank, now: float) -> Iterator[RenderableType]:
     def ago(time: float | None) -> str | None:
-        return None if time is None else f"{words.age(now - time)} ago"
+        return None if time is None else f"{formats.age(now - time)} ago"
 
     on_device = (rank.device_phases or {}).items()
     facts = {
@@ -44,12 +44,12 @@ def details(rank: Rank, now: float) -> Iterator[RenderableType]:
         "Last progress": ago(rank.last_progress),
         "Last report": ago(rank.heartbeat),
         "Phase": rank.phase,
-        "Time": parts.phase_shares(rank.phases),
-        "GPU time per step": ", ".join(f"{name} {words.duration(s)}" for name, s in on_device),
-        "Pending collectives": words.count(rank.pending_collectives),
-        "CPU": words.percent(rank.cpu_cores),
-        "Memory": words.size(rank.memory_bytes),
-        "Memory limit": words.size(rank.memory_limit_bytes),
+        "Time": widgets.phase_shares(rank.phases),
+        "GPU time per step": ", ".join(f"{name} {formats.duration(s)}" for name, s in on_device),
+        "Pending collectives": formats.count(rank.pending_collectives),
+        "CPU": formats.percent(rank.cpu_cores),
+        "Memory": formats.size(rank.memory_bytes),
+        "Memory limit": formats.size(rank.memory_limit_bytes),
         "Devices": ", ".join(rank.devices),
         "trainstat": rank.release,
     }
@@ -57,10 +57,10 @@ def details(rank: Rank, now: float) -> Iterator[RenderableType]:
     for label, value in facts.items():
         if value:
             yield Text.assemble((f"  {label:21}", "dim"), value)
-    yield from (parts.error_line(kind, total, "") for kind, total in rank.errors.items())
+    yield from (widgets.error_line(kind, total, "") for kind, total in rank.errors.items())
     if rank.stack:
         yield Text(f"{'Traceback' if rank.stack.exception else 'Stack'}, innermost last", "bold")
-        yield from parts.stack_lines(rank.stack)
+        yield from widgets.stack_lines(rank.stack)
     for grid in reports([rank]):
         yield from ("", grid)
 
@@ -73,28 +73,28 @@ def _notable(run: Run) -> list[Rank]:
 
 def _label(rank: Rank) -> Text:
     if rank.causes:
-        return Text(f"> {rank.rank}", parts.severity(rank.causes))
+        return Text(f"> {rank.rank}", widgets.severity(rank.causes))
     return Text(f"  {rank.rank}")
 
 
 def _state(rank: Rank, now: float) -> Text:
-    detail: list[parts.Cell] = []
+    detail: list[widgets.Cell] = []
     if rank.end:
         detail = [None if rank.end.reason == "completed" else rank.end.text]
     elif rank.state == "silent":
-        detail = [f"for {words.age(now - rank.heartbeat)}"]
+        detail = [f"for {formats.age(now - rank.heartbeat)}"]
     elif rank.state != "running":
         since = rank.last_progress
         detail = [
             rank.phase and f"in {rank.phase}",
-            None if since is None else f"for {words.age(now - since)}",
+            None if since is None else f"for {formats.age(now - since)}",
         ]
     tags = [
-        Text(f"({words.cause_name(cause)})", parts.severity([cause]))
+        Text(f"({formats.cause_name(cause)})", widgets.severity([cause]))
         for cause in rank.causes
         if cause not in ("hang", "silent", "crash")  # the state says these
     ]
-    return parts.joined([parts.state_label(rank.state), *detail, *tags], " ")
+    return widgets.joined([widgets.state_label(rank.state), *detail, *tags], " ")
 
 
 def _lowest_hit_share(rank: Rank) -> float | None:

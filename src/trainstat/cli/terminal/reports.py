@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from rich.text import Text
 
-from trainstat.cli.terminal.parts import BAD, Column, Grid, hit_share
-from trainstat.cli.terminal.words import change, count, duration, number, percent, precise, size
+from trainstat.cli.terminal.formats import change, count, duration, number, percent, precise, size
+from trainstat.cli.terminal.widgets import BAD, Column, Grid, hit_share
 from trainstat.model.status import Rank
 
 

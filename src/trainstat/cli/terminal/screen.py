@@ -10,9 +10,10 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from trainstat.cli.terminal import words
-from trainstat.cli.terminal.parts import WARN
+from trainstat.cli.terminal import formats
 from trainstat.cli.terminal.view import view
+from trainstat.cli.terminal.widgets import WARN
+from trainstat.diagnosis.words import printable
 from trainstat.model.status import Status
 
 _PIPE_WIDTH = 10_000  # no line is wrapped, so grep finds whole sentences
@@ -56,8 +57,8 @@ def _console() -> Console:
 def _render(
     console: Console, document: dict[str, Any], url: str, rank: str | None
 ) -> RenderableType:
-    status = msgspec.convert(words.all_printable(document), Status)
-    rank = None if rank is None else words.printable(rank)
+    status = msgspec.convert(formats.all_printable(document), Status)
+    rank = None if rank is None else printable(rank)
     return Group(*view(status, url, rank, every=not console.is_terminal))
 
 

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from rich.console import RenderableType
 from rich.text import Text
 
-from trainstat.cli.terminal import parts, ranks, words
+from trainstat.cli.terminal import formats, ranks, widgets
 from trainstat.cli.terminal.reports import reports
 from trainstat.model.finding import Finding
 from trainstat.model.status import Chart, Run, Status
 
 _SPARK_WIDTH = 20
-_FORMATS = {"bytes": words.size, "share": words.percent}
+_FORMATS = {"bytes": formats.size, "share": formats.percent}
 
 
 def view(status: Status, url: str, rank: str | None, *, every: bool) -> Iterator[RenderableType]:
@@ -28,7 +28,7 @@ def view(status: Status, url: str, rank: str | None, *, every: bool) -> Iterator
     for finding in status.findings:
         yield from _finding(finding, status)
     for kind, total in status.errors.items():
-        yield parts.error_line(kind, total, " in the server")
+        yield widgets.error_line(kind, total, " in the server")
 
     for run in status.runs:
         yield from ("", _heading(run, status.time))
@@ -40,18 +40,18 @@ def view(status: Status, url: str, rank: str | None, *, every: bool) -> Iterator
 
 
 def _finding(finding: Finding, status: Status) -> Iterator[RenderableType]:
-    name = words.cause_name(finding.cause)
+    name = formats.cause_name(finding.cause)
     where = [finding.run, finding.rank and f"rank {finding.rank}", finding.phase]
     heading = [
-        Text(name[:1].upper() + name[1:], parts.severity([finding.cause])),
+        Text(name[:1].upper() + name[1:], widgets.severity([finding.cause])),
         Text(", ".join(filter(None, where)), "bold"),
-        Text(f"began {words.age(status.time - finding.since)} ago", "dim"),
+        Text(f"began {formats.age(status.time - finding.since)} ago", "dim"),
     ]
-    yield from ("", parts.joined(heading, "  "), finding.message)
+    yield from ("", widgets.joined(heading, "  "), finding.message)
     for run in status.runs:
         for rank in run.ranks if finding in run.findings else ():
             if rank.rank == finding.rank and rank.stack and finding.cause in ("hang", "crash"):
-                yield from parts.stack_lines(rank.stack, most=3)
+                yield from widgets.stack_lines(rank.stack, most=3)
 
 
 def _heading(run: Run, now: float) -> Text:
@@ -59,38 +59,37 @@ def _heading(run: Run, now: float) -> Text:
     # A run whose processes live is not "running" to its owner if they have stopped working.
     words_for_live = ("running", "hung", "silent", "waiting") if run.state == "running" else ()
     state = next((word for word in words_for_live if word in states), run.state)
-    size = words.plural(len(run.ranks), "rank")
+    size = formats.plural(len(run.ranks), "rank")
     if (run.world_size or 0) > len(run.ranks):
         size = f"{len(run.ranks)} of {run.world_size} ranks, on this node"
     if len(states) > 1:
         size += ": " + ", ".join(f"{number} {word}" for word, number in states.items())
-    when = f"started {words.age(now - run.started)} ago"
+    when = f"started {formats.age(now - run.started)} ago"
     if end := run.end:
-        when = (
-            f"{end.text} {words.age(now - end.time)} ago, after {words.age(end.time - run.started)}"
-        )
-    return parts.joined(
-        [Text(run.name, "bold"), parts.state_label(state), Text(f"{size}; {when}", "dim")], "  "
+        ago, lasted = formats.age(now - end.time), formats.age(end.time - run.started)
+        when = f"{end.text} {ago} ago, after {lasted}"
+    return widgets.joined(
+        [Text(run.name, "bold"), widgets.state_label(state), Text(f"{size}; {when}", "dim")], "  "
     )
 
 
 def _run(run: Run, status: Status, *, every: bool) -> Iterator[RenderableType]:
-    step = words.count(run.step)
+    step = formats.count(run.step)
     if step and run.planned_steps:
-        step += f" of {words.count(run.planned_steps)}"
+        step += f" of {formats.count(run.planned_steps)}"
     progress = [
-        parts.figure("step", step),
-        parts.figure("time left", words.age(run.seconds_left)),
-        parts.figure("loss", parts.loss(run.loss, run.ranks)),
-        parts.figure("goodput", words.percent(run.goodput)),
+        widgets.figure("step", step),
+        widgets.figure("time left", formats.age(run.seconds_left)),
+        widgets.figure("loss", widgets.loss(run.loss, run.ranks)),
+        widgets.figure("goodput", formats.percent(run.goodput)),
     ]
     speed = [
-        parts.figure("steps/s", words.number(run.steps_per_second)),
-        parts.figure("samples/s", words.number(run.samples_per_second)),
-        parts.figure("tokens/s", words.number(run.tokens_per_second)),
+        widgets.figure("steps/s", formats.number(run.steps_per_second)),
+        widgets.figure("samples/s", formats.number(run.samples_per_second)),
+        widgets.figure("tokens/s", formats.number(run.tokens_per_second)),
     ]
     yield from filter(
-        None, (parts.joined(progress), parts.joined(speed), parts.phase_shares(run.phases))
+        None, (widgets.joined(progress), widgets.joined(speed), widgets.phase_shares(run.phases))
     )
     yield from _errors(run)
     for finding in run.findings:
@@ -107,25 +106,25 @@ def _errors(run: Run) -> Iterator[Text]:
     for kind in sorted({kind for rank in run.ranks for kind in rank.errors}):
         affected = [rank for rank in run.ranks if kind in rank.errors]
         where = f"rank {affected[0].rank}" if len(affected) == 1 else f"{len(affected)} ranks"
-        yield parts.error_line(kind, sum(rank.errors[kind] for rank in affected), f" on {where}")
+        yield widgets.error_line(kind, sum(rank.errors[kind] for rank in affected), f" on {where}")
 
 
-def _trends(run: Run) -> parts.Grid:
+def _trends(run: Run) -> widgets.Grid:
     """Each line of the page's charts, as a chart of its own."""
     rows = [replace(chart, lines=(line,)) for chart in run.charts for line in chart.lines]
-    span = words.age(run.chart_times[-1] - run.chart_times[0])
-    columns: list[parts.Column] = [
+    span = formats.age(run.chart_times[-1] - run.chart_times[0])
+    columns: list[widgets.Column] = [
         ("Name", lambda chart: f"{chart.title}, {chart.lines[0].label}"),
         (f"Last {span}", _sparkline),
         ("Latest", lambda chart: _reading(chart, lambda known: known[-1])),
         ("Highest", lambda chart: _reading(chart, max)),
     ]
-    return parts.Grid(columns, rows, "Trend")
+    return widgets.Grid(columns, rows, "Trend")
 
 
 def _reading(chart: Chart, choose: Callable[[list[float]], float]) -> str | None:
     known = [value for value in chart.lines[0].values if value is not None]
-    text = _FORMATS.get(chart.unit, words.precise)(choose(known) if known else None)
+    text = _FORMATS.get(chart.unit, formats.precise)(choose(known) if known else None)
     return f"{text} {chart.unit}" if text and chart.unit.endswith("/s") else text
 
 

@@ -4,16 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from trainstat.diagnosis.words import printable
+
 Format = Callable[[float | None], str | None]
 
 _CAUSES = {"nonfinite": "NaN or infinity", "input_bound": "waiting for data"}
-
-
-def printable(text: str) -> str:
-    """Spell out whatever a terminal would obey instead of showing."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def all_printable(value: Any) -> Any:

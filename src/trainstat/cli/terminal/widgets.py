@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trainstat import catalog
-from trainstat.cli.terminal import words
+from trainstat.cli.terminal import formats
 from trainstat.diagnosis.nonfinite import is_loss
 from trainstat.model.finding import SEVERE
 from trainstat.model.stack import Stack
@@ -64,7 +64,7 @@ def phase_bar(phases: Mapping[str, float] | None, width: int) -> Text | None:
 def phase_shares(phases: Mapping[str, float] | None, most: int | None = None) -> Text | None:
     largest = sorted((phases or {}).items(), key=lambda item: -item[1])[:most]
     shares = [
-        Text.assemble((phase, _phase_style(phase)), f" {words.percent(share)}")
+        Text.assemble((phase, _phase_style(phase)), f" {formats.percent(share)}")
         for phase, share in largest
         if share >= 0.001
     ]
@@ -77,7 +77,7 @@ def _phase_style(phase: str) -> str:
 
 def hit_share(share: float | None) -> Text | None:
     """A pool that mostly misses is marked even if it always has, which is no finding."""
-    return None if share is None else Text(f"{words.percent(share)}", WARN if share < 0.5 else "")
+    return None if share is None else Text(f"{formats.percent(share)}", WARN if share < 0.5 else "")
 
 
 def loss(value: float | None, ranks: Iterable[Rank]) -> Cell:
@@ -86,13 +86,13 @@ def loss(value: float | None, ranks: Iterable[Rank]) -> Cell:
         for rank in ranks
         for each in rank.scalars
     )
-    return Text("not finite", BAD) if spoilt else words.precise(value)
+    return Text("not finite", BAD) if spoilt else formats.precise(value)
 
 
 def error_line(kind: str, total: int, where: str) -> Text:
     meaning = (catalog.ERROR_KINDS | catalog.SERVER_ERROR_KINDS).get(kind, "").replace("`", "")
     heading = (f"Exporter error: {kind}", "yellow")
-    return Text.assemble(heading, f", {words.plural(total, 'time')}{where}. {meaning}")
+    return Text.assemble(heading, f", {formats.plural(total, 'time')}{where}. {meaning}")
 
 
 def stack_lines(stack: Stack, most: int | None = None) -> list[Text]:
