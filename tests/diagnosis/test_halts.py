@@ -165,6 +165,7 @@ def test_a_run_that_is_stopped_keeps_its_hang(run):
 
 def time_out(rank):
     """It raises at the line at which `wait_for_last` has it wait."""
+    rank.steps += 1  # leaving the loop ends the open step
     rank.ends("exception", "RuntimeError")
     rank.traceback = replace(stack(10), exception="RuntimeError")
 
@@ -195,6 +196,14 @@ def test_a_timeout_of_a_whole_node_is_blamed_on_another(clock):
     time_out(run.ranks[0])
     assert run.stall(2) == {("hang", None, None)}
     assert "on another node" in run.message
+
+
+def test_an_exception_at_the_line_of_an_earlier_wait_is_no_timeout(run):
+    wait_for_last(run)
+    run.stall(20)
+    run.train(2)
+    time_out(run.ranks[0])
+    assert run.stall(2) == {("crash", "0", None)}
 
 
 def test_an_exception_just_after_a_long_wait_is_no_timeout(run):

@@ -2,7 +2,7 @@
 
 from trainstat.diagnosis import words
 from trainstat.diagnosis.job import QUIET_SECONDS, Job
-from trainstat.diagnosis.trail import Stall, Trail
+from trainstat.diagnosis.trail import STEPS, Stall, Trail
 from trainstat.model.finding import Finding
 
 _ADVICE = "Mend what held it up, or raise the process group's timeout."
@@ -38,7 +38,8 @@ def explain(job: Job, failed: Trail) -> Finding | None:
 def _fatal_wait(failed: Trail) -> Stall | None:
     """The wait in which the rank failed. It may have cleaned up for long since."""
     wait, trace = failed.last_wait, failed.latest.traceback
-    if wait is None or (failed.last_step or 0.0) > wait.until:
+    # The step in which it failed is counted when the exception leaves the loop.
+    if wait is None or (failed.table.get(STEPS) or 0.0) > wait.steps + 1:
         return None
     if trace and wait.activity.stack and wait.activity.stack.frames:
         return wait if wait.activity.stack.frames[-1] in trace.frames else None

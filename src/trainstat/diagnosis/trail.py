@@ -49,6 +49,7 @@ class Stall(Struct, frozen=True):
 
     since: float
     until: float  # the last snapshot that showed it
+    steps: float  # that the rank had made before it
     activity: Activity
 
 
@@ -143,18 +144,13 @@ class Trail:
         self.loop = min(self.loops(), key=self._precedence, default=None)
         if progress is not None and progress != self.fact(catalog.LAST_PROGRESS):
             self._note_pause()
+        row = self._row()
         if self.is_running or not self.table.times:
             self.last_running, now = snapshot, snapshot.heartbeat
             self.idle = max(now - (self.fact(catalog.LAST_PROGRESS) or now), 0.0)
             pending = self.fact(catalog.PENDING_COLLECTIVES)
             self.is_waiting = self.activity.phase == COMMUNICATION or bool(pending)
-            if self.idle >= STALL_SECONDS:
-                stall = Stall(now - self.idle, now, self.activity)
-                if self.is_waiting:
-                    self.last_wait = stall
-                else:
-                    self.last_stall = stall
-        row = self._row()
+            self._note_stall(row.get(STEPS, 0.0))
         self._note_steps(row.get(STEPS, 0.0), row.get(STEP_SECONDS))
         self._note_nonfinite()
         self.table.add(snapshot.heartbeat, row, spare=_RANK_COLUMNS)
@@ -184,6 +180,15 @@ class Trail:
                 if (value := values.get(metric.name)) is not None:
                     row[metric, name] = value.sum if isinstance(value, Histogram) else value
         return row
+
+    def _note_stall(self, steps: float) -> None:
+        if self.idle >= STALL_SECONDS:
+            now = self.latest.heartbeat
+            stall = Stall(now - self.idle, now, steps, self.activity)
+            if self.is_waiting:
+                self.last_wait = stall
+            else:
+                self.last_stall = stall
 
     def _note_pause(self) -> None:
         """The rank has come out of the pause that its previous snapshot showed."""
