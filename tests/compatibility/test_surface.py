@@ -3,13 +3,22 @@
 import importlib
 import inspect
 import re
+from typing import get_args
 
+import click
+import msgspec
 import pytest
 import yaml
 
 from tests.support import ROOT
 from trainstat import catalog
 from trainstat.cli import main
+from trainstat.model.finding import Cause
+from trainstat.model.status import Status
+from trainstat.model.summary import Summary
+from trainstat.outputs.http import HEALTH_PATH
+from trainstat.outputs.routes import routes
+from trainstat.tracking.timeline import PHASES
 
 MODULES = ["", ".integrations.torch", ".integrations.lightning", ".integrations.transformers"]
 PINNED = ROOT / "tests/surface.txt"
@@ -35,6 +44,20 @@ def python_names():
                         yield f"{path}.{member}"
 
 
+def choices():
+    for name, command in sorted(main.commands.items()):
+        for option in command.params:
+            if isinstance(option.type, click.Choice):
+                yield from (f"trainstat {name} {option.opts[-1]} {c}" for c in option.type.choices)
+
+
+def json_keys():
+    """Those of `/status.json` and of the summary, by the kind of object that has them."""
+    _, objects = msgspec.json.schema_components([Status, Summary])
+    for name, schema in sorted(objects.items()):
+        yield from (f"json {name}.{key}" for key in schema["properties"])
+
+
 def surface():
     yield from python_names()
     for name, command in sorted(main.commands.items()):
@@ -48,6 +71,11 @@ def surface():
     for rule in (rule for group in groups for rule in group["rules"]):
         yield f"alert {rule['alert']}" if "alert" in rule else f"record {rule['record']}"
     yield from sorted(f"dashboard {file.stem}" for file in ROOT.glob("grafana/dashboards/*.json"))
+    yield from choices()
+    yield from (f"route {path}" for path in (HEALTH_PATH, *routes(list, list)))
+    yield from (f"phase {phase}" for phase in PHASES)
+    yield from (f"cause {cause}" for cause in get_args(Cause))
+    yield from json_keys()
 
 
 @pytest.mark.full

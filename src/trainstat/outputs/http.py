@@ -25,6 +25,7 @@ from trainstat.runtime.config import Endpoint
 from trainstat.runtime.descriptors import Descriptor
 from trainstat.store.faults import log
 
+HEALTH_PATH = "/healthz"  # needs no token
 MAX_CONNECTIONS = 64
 IDLE_SECONDS = 10
 _GRACE_SECONDS = 0.5  # for a client to send its request, before it may lose its place to another
@@ -181,7 +182,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
-        if path == "/healthz":
+        if path == HEALTH_PATH:
             self._reply(200, b"ok\n")
         elif not self._authorised():
             self._reply(401, b"This endpoint needs its token.\n")
@@ -195,7 +196,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._allow(4 * _GRACE_SECONDS)
             self._reply(200, body, content_type, compressed=compress)
         else:
-            known = ", ".join(["/healthz", *self.server.routes])
+            known = ", ".join([HEALTH_PATH, *self.server.routes])
             self._reply(404, f"Not found. Try one of {known}\n".encode())
 
     do_HEAD = do_GET
