@@ -244,3 +244,11 @@ def test_a_rank_that_works_with_a_collective_pending_is_no_hang(run, phase, work
     wait_for_last(run, phase, working=working)
     run.ranks[-1].pending = 1  # such as a receive that it has posted ahead
     assert run.stall(100) == set()
+
+
+def test_a_rank_that_alone_is_stopped_is_named_once_the_others_are_left_waiting(run):
+    wait_for_last(run)
+    run.ranks[2].ends("stopped", "SIGTERM")
+    assert run.stall(30) == set()
+    assert run.stall(10) == {("crash", "2", None)}
+    assert "stopped by SIGTERM, but the job goes on. Ranks 0 and 1 wait for it." in run.message

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trainstat.diagnosis import timeout, words
 from trainstat.diagnosis.job import Job
-from trainstat.diagnosis.trail import Trail
+from trainstat.diagnosis.trail import STALL_SECONDS, Trail
 from trainstat.model.finding import Finding
 
 _OUTLIVED_SECONDS = 35.0  # a launcher kills within 30 s the ranks that it has asked to stop
@@ -45,7 +45,16 @@ def find(job: Job) -> Iterator[Finding]:
         return
     how = first.ending
     peers = [trail for trail in job.trails if trail.ending.by_peer]
-    if how.by_peer or was_stopped(first):
+    if was_stopped(first) and _is_still_awaited(job, first):
+        yield job.finding(
+            "crash",
+            first,
+            first.ended,
+            f"Rank {first.rank} {words.ending(how)}, but the job goes on.",
+            words.waiting(job.running),
+            "Find out what stopped it, and start the job again.",
+        )
+    elif how.by_peer or was_stopped(first):
         if peers and not job.running:
             yield from _left_behind(job, min(peers, key=lambda trail: trail.ended), first)
     elif cause := timeout.explain(job, first):
@@ -77,6 +86,14 @@ def _died_alone(job: Job, first: Trail, peers: list[Trail]) -> bool:
     unknown = [t for t in job.trails if t.latest.state == "died" and t.ending.reason == "unknown"]
     outlived = any(t.latest.heartbeat - first.ended > _OUTLIVED_SECONDS for t in job.running)
     return outlived or (bool(peers) and len(unknown) == 1)
+
+
+def _is_still_awaited(job: Job, gone: Trail) -> bool:
+    """Whether all the other ranks wait, long after a launcher would have ended them."""
+    if gone.idle >= STALL_SECONDS:
+        return False  # the job stood still before, and its hang is the finding
+    waits = (min(trail.idle, trail.latest.heartbeat - gone.ended) for trail in job.running)
+    return all(t.is_waiting for t in job.running) and min(waits, default=0) > _OUTLIVED_SECONDS
 
 
 def _left_behind(job: Job, peer: Trail, first: Trail) -> Iterator[Finding]:
