@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.diagnosis.made_up import MadeUp, stack
+from trainstat.model.stack import Frame, Stack
 from trainstat.runtime import clock as time
 
 
@@ -160,3 +161,94 @@ def test_a_run_that_is_stopped_keeps_its_hang(run):
     for rank in run.ranks:
         rank.ends("stopped", "SIGINT")
         assert run.stall(20) == {("hang", "2", "backward")}
+
+
+def time_out(rank):
+    """It raises at the line at which `wait_for_last` has it wait."""
+    rank.steps += 1  # leaving the loop ends the open step
+    rank.ends("exception", "RuntimeError")
+    rank.traceback = replace(stack(10), exception="RuntimeError")
+
+
+def test_a_timeout_is_still_known_after_a_slow_clean_up(run):
+    wait_for_last(run)
+    run.stall(20)
+    run.ranks[0].stands("other", line=99)
+    run.ranks[0].progress = time.wall()
+    run.stall(14)
+    time_out(run.ranks[0])
+    assert run.stall(2) == {("hang", "2", "backward")}
+
+
+def test_a_timeout_is_blamed_on_a_silent_rank(run):
+    wait_for_last(run)
+    run.ranks[2].is_silent = True
+    run.stall(20)
+    time_out(run.ranks[0])
+    assert run.stall(2) == {("silent", "2", None)}
+    assert run.stall(30) == {("silent", "2", None)}
+
+
+def test_a_timeout_of_a_whole_node_is_blamed_on_another(clock):
+    run = MadeUp(clock, 2, size=4)
+    wait_for_last(run, "communication", line=10)
+    run.stall(20)
+    time_out(run.ranks[0])
+    assert run.stall(2) == {("hang", None, None)}
+    assert "on another node" in run.message
+
+
+def test_an_exception_at_the_line_of_an_earlier_wait_is_no_timeout(run):
+    wait_for_last(run)
+    run.stall(20)
+    run.train(2)
+    time_out(run.ranks[0])
+    assert run.stall(2) == {("crash", "0", None)}
+
+
+def test_an_exception_just_after_a_long_wait_is_no_timeout(run):
+    wait_for_last(run)
+    run.stall(20)
+    run.ranks[0].ends("exception", "KeyError")
+    run.ranks[0].traceback = Stack((Frame("/job/model.py", 11, "f", False),), "KeyError")
+    assert run.stall(2) == {("crash", "0", None)}
+
+
+@pytest.mark.parametrize("signal", ["SIGKILL", "SIGHUP"])
+def test_a_signal_to_the_whole_job_is_no_ranks_crash(run, signal):
+    for number, rank in enumerate(run.ranks):
+        rank.ends("signal", signal, after=number / 10)
+    assert run.stall(2) == set()
+    (shown,) = run.history.status().runs
+    assert (shown.state, shown.end.text) == ("stopped", f"was killed by {signal}")
+
+
+def test_a_killed_rank_has_crashed_although_its_launcher_then_kills_the_rest(run):
+    for rank, after in zip(run.ranks, (3, 0, 3), strict=True):
+        rank.ends("signal", "SIGKILL", after=after)
+    assert run.stall(4) == {("crash", "1", None)}
+
+
+def test_a_run_that_completes_has_come_out_of_its_hang(run):
+    wait_for_last(run, "checkpoint")
+    assert run.stall(44) == {("hang", "2", "checkpoint")}
+    for rank in run.ranks:
+        rank.ends("completed")
+    assert run.stall(2) == set()
+    assert [finding.cause for finding in run.history.cleared()] == ["hang"]
+    assert [rank.stack for rank in run.history.status().runs[0].ranks] == [None] * 3
+
+
+@pytest.mark.parametrize(("phase", "working"), [("checkpoint", True), ("compile", False)])
+def test_a_rank_that_works_with_a_collective_pending_is_no_hang(run, phase, working):
+    wait_for_last(run, phase, working=working)
+    run.ranks[-1].pending = 1  # such as a receive that it has posted ahead
+    assert run.stall(100) == set()
+
+
+def test_a_rank_that_alone_is_stopped_is_named_once_the_others_are_left_waiting(run):
+    wait_for_last(run)
+    run.ranks[2].ends("stopped", "SIGTERM")
+    assert run.stall(30) == set()
+    assert run.stall(10) == {("crash", "2", None)}
+    assert "stopped by SIGTERM, but the job goes on. Ranks 0 and 1 wait for it." in run.message

@@ -62,7 +62,7 @@ def run(
         if not (disabled := config.disabled()):
             config.ranks_per_sample()
             os.environ.update(instrumenting.environment(config.instrument() and not no_instrument))
-    if summary_file and not os.access(os.path.dirname(os.path.abspath(summary_file)), os.W_OK):
+    if summary_file and not _can_create(summary_file):
         raise click.UsageError(f"--summary: the folder of {summary_file!r} is missing or read-only")
     try:
         if disabled:
@@ -74,6 +74,11 @@ def run(
     child.end_like(status)
 
 
+def _can_create(file: str) -> bool:
+    """One that exists, such as /dev/stdout, needs no writable folder. click has checked it."""
+    return os.path.exists(file) or os.access(os.path.dirname(os.path.abspath(file)), os.W_OK)
+
+
 def _run(
     command: tuple[str, ...],
     run: str | None,
@@ -83,7 +88,7 @@ def _run(
     quiet: bool,
 ) -> int:
     from trainstat.launch import child
-    from trainstat.launch.ranks import Job, Ranks
+    from trainstat.launch.ranks import Ranks, Setup
     from trainstat.launch.summary import Summarizer
 
     # Or every Rust project's run would be called "cargo".
@@ -92,7 +97,7 @@ def _run(
         with usage_errors():
             summarizer = Summarizer(reporting, config.endpoint(**settings), summary_file, quiet)
             stack.callback(summarizer.close)
-            ranks = Ranks(Job(program, run, offset, settings, reporting))
+            ranks = Ranks(Setup(program, run, offset, settings, reporting))
             ranks.publish()
         # For the ranks that report for themselves.
         os.environ.update(as_variables(settings), **{roster.VARIABLE: reporting.path})

@@ -4,9 +4,12 @@ from collections import deque
 from collections.abc import Hashable
 from statistics import median_high
 
+from msgspec import Struct
+
 from trainstat import catalog
 from trainstat.catalog import Metric
 from trainstat.diagnosis.table import Table
+from trainstat.model.ending import Ending
 from trainstat.model.snapshot import Activity, Snapshot
 from trainstat.model.values import Histogram
 
@@ -31,9 +34,23 @@ _OF_NAME = (
     *(catalog.POOL_HITS, catalog.POOL_MISSES),
     *(catalog.STEP_DURATION, catalog.DATA_WAIT, catalog.TOKENS, catalog.GLOBAL_STEP),
 )
-_RANK_COLUMNS = 32  # that names cannot take
+_RANK_COLUMNS = 32  # kept free for phases that appear late, however many pools and loops there are
 _SIGNS_OF_A_LOOP = (catalog.STEP_DURATION.name, catalog.ELAPSED.name, catalog.BATCH_RATE.name)
 _NO_ACTIVITY = Activity()
+
+
+def is_evaluation(name: str) -> bool:
+    """Whether the name of a loop or of a logged value suggests that it is not about training."""
+    return any(word in name.lower() for word in ("val", "test", "predict"))
+
+
+class Stall(Struct, frozen=True):
+    """A time of `STALL_SECONDS` or more without progress."""
+
+    since: float
+    until: float  # the last snapshot that showed it
+    steps: float  # that the rank had made before it
+    activity: Activity
 
 
 class Trail:
@@ -46,7 +63,10 @@ class Trail:
         self.loop: str | None = None  # the name of the main one
         # When it was last seen running: the seconds without progress, and whether in a collective.
         self.idle, self.is_waiting = 0.0, False
-        self.pauses: dict[str | None, list[float]] = {}  # the two longest that it came out of
+        self.last_wait: Stall | None = None  # the latest stall in which it waited for other ranks
+        self.last_stall: Stall | None = None  # the latest in which it did not
+        # By phase, the seconds of its two longest stalls that have ended.
+        self.pauses: dict[str | None, list[float]] = {}
         self.stalled_seconds = 0.0  # within the steps that it has completed
         self.nonfinite: dict[tuple[str, str], tuple[float, float, float]] = {}  # count, from, to
         self._facts: dict[str, float] = {}
@@ -72,9 +92,13 @@ class Trail:
         return self.fact(catalog.RANK_START) or self.first_seen
 
     @property
+    def ending(self) -> Ending:
+        return self.latest.ending or Ending(self.latest.state, "unknown")
+
+    @property
     def ended(self) -> float:
         """When it ended or began to fail, or else its last sign of life."""
-        return (self.latest.ending and self.latest.ending.time) or self.latest.heartbeat
+        return self.ending.time or self.latest.heartbeat
 
     @property
     def step_seconds(self) -> float | None:
@@ -120,12 +144,13 @@ class Trail:
         self.loop = min(self.loops(), key=self._precedence, default=None)
         if progress is not None and progress != self.fact(catalog.LAST_PROGRESS):
             self._note_pause()
+        row = self._row()
         if self.is_running or not self.table.times:
             self.last_running, now = snapshot, snapshot.heartbeat
             self.idle = max(now - (self.fact(catalog.LAST_PROGRESS) or now), 0.0)
             pending = self.fact(catalog.PENDING_COLLECTIVES)
             self.is_waiting = self.activity.phase == COMMUNICATION or bool(pending)
-        row = self._row()
+            self._note_stall(row.get(STEPS, 0.0))
         self._note_steps(row.get(STEPS, 0.0), row.get(STEP_SECONDS))
         self._note_nonfinite()
         self.table.add(snapshot.heartbeat, row, spare=_RANK_COLUMNS)
@@ -135,9 +160,8 @@ class Trail:
         return [name for name, values in names if any(sign in values for sign in _SIGNS_OF_A_LOOP)]
 
     def _precedence(self, loop: str) -> tuple[bool, bool, float, str]:
-        evaluates = any(word in loop.lower() for word in ("val", "test", "predict"))
         seconds = self.total(catalog.STEP_DURATION, loop) or 0.0
-        return "train" not in loop.lower(), evaluates, -seconds, loop
+        return "train" not in loop.lower(), is_evaluation(loop), -seconds, loop
 
     def _row(self) -> dict[Hashable, float]:
         row: dict[Hashable, float] = {}
@@ -156,6 +180,15 @@ class Trail:
                 if (value := values.get(metric.name)) is not None:
                     row[metric, name] = value.sum if isinstance(value, Histogram) else value
         return row
+
+    def _note_stall(self, steps: float) -> None:
+        if self.idle >= STALL_SECONDS:
+            now = self.latest.heartbeat
+            stall = Stall(now - self.idle, now, steps, self.activity)
+            if self.is_waiting:
+                self.last_wait = stall
+            else:
+                self.last_stall = stall
 
     def _note_pause(self) -> None:
         """The rank has come out of the pause that its previous snapshot showed."""

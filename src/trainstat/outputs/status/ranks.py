@@ -6,7 +6,7 @@ from trainstat import catalog
 from trainstat.diagnosis import crash, slices, words
 from trainstat.diagnosis.job import QUIET_SECONDS
 from trainstat.diagnosis.nonfinite import is_loss
-from trainstat.diagnosis.trail import STALL_SECONDS, Trail
+from trainstat.diagnosis.trail import STALL_SECONDS, Trail, is_evaluation
 from trainstat.model.finding import Finding
 from trainstat.model.status import End, Rank
 from trainstat.outputs.status import names
@@ -18,7 +18,7 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
     state = _state(trail, findings, now)
     main = loops[0] if loops and state != "silent" else None
     pid = trail.fact(catalog.RANK_PID)
-    failed = state == "died" and snapshot.traceback
+    stack = None if state == "finished" else trail.activity.stack
     return Rank(
         rank=trail.rank,
         state=state,
@@ -44,7 +44,7 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
         memory_bytes=trail.fact(catalog.RANK_MEMORY),
         memory_limit_bytes=trail.fact(catalog.RANK_MEMORY_LIMIT),
         devices=tuple(sorted(name for (name,) in trail.labelled(catalog.DEVICE_INFO, "device"))),
-        stack=snapshot.traceback if failed else trail.activity.stack,
+        stack=(snapshot.traceback or stack) if state == "died" else stack,
         errors={kind: count for kind, count in snapshot.errors.items() if count},
         loops=loops,
         scalars=names.scalars(trail),
@@ -58,7 +58,7 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
 def end(trail: Trail) -> End | None:
     if trail.is_running:
         return None
-    how = crash.how_ended(trail)
+    how = trail.ending
     return End(how.reason, how.detail or None, trail.ended, how.by_peer, words.ending(how))
 
 
@@ -68,11 +68,17 @@ def step(trail: Trail) -> float | None:
 
 
 def loss(trail: Trail) -> tuple[bool, float | None]:
-    """Whether the rank logs a loss, and its latest: the main loop's, or the plainest."""
+    """Whether the rank logs a loss, and its latest: of training rather than of evaluation."""
+
+    def precedence(loss: tuple[str, ...]) -> tuple[object, ...]:
+        name, key = loss
+        is_part = key != "loss" and not any(word in key.lower() for word in ("train", "total"))
+        return is_evaluation(f"{name} {key}"), name != trail.loop, is_part, len(key), loss
+
     losses = [key for key in trail.labelled(catalog.NONFINITE, "name", "key") if is_loss(key[1])]
     if not losses:
         return False, None
-    best = min(losses, key=lambda k: ("val" in "".join(k), k[0] != trail.loop, len(k[1]), k))
+    best = min(losses, key=precedence)
     return True, trail.labelled(catalog.SCALAR, "name", "key").get(best)
 
 
