@@ -49,6 +49,20 @@ def test_memory_has_the_workers_own_pages_but_no_other_ranks(jobs, port):
 
 
 @pytest.mark.full
+def test_memory_leaves_out_a_mapped_data_set(jobs, port):
+    with open(data := jobs.folder / "data", "wb") as file:
+        file.truncate(100 * MIB)
+    job = jobs.rank()
+    base = measure(job, port, "rank_memory_bytes")
+    job.run(f"import mmap; file = open({str(data)!r})")
+    read = "data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ); data.find(b'x')"
+    job.run(fork(read))
+    assert (measure(job, port, "rank_memory_bytes") - base) / MIB < 20
+    job.run(read)
+    assert (measure(job, port, "rank_memory_bytes") - base) / MIB < 20
+
+
+@pytest.mark.full
 def test_cpu_time_has_live_and_ended_workers_once(jobs, port):
     job = jobs.rank()
     base = measure(job, port, "rank_cpu_seconds_total")

@@ -24,7 +24,9 @@ def stat(pid: int | str) -> list[bytes]:
 
 
 def resident_bytes(pid: int | str) -> int:
-    return int(read(f"/proc/{pid}/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    """Without the pages of mapped files, such as a data set's, which the kernel can take back."""
+    sizes = numbers(f"/proc/{pid}/status")
+    return 1024 * (sizes.get(b"VmRSS", 0) - sizes.get(b"RssFile", 0))
 
 
 def identify(pid: int) -> Process:

@@ -113,8 +113,8 @@ class Usage:
                 break
             with self._walking, suppress(OSError, KeyError):
                 sizes = procfs.numbers(f"/proc/{pid}/smaps_rollup")
-                self._latest_shared = 1024 * (sizes[b"Shared_Clean"] + sizes[b"Shared_Dirty"])
-                resident[pid] = 1024 * sizes[b"Rss"]
+                self._latest_shared = 1024 * sizes[b"Shared_Dirty"]  # clean pages are files'
+                resident[pid] = self._latest_shared + 1024 * sizes[b"Private_Dirty"]
                 known.pop(pid, None)
                 known[pid] = self._latest_shared
         self._shared = known
