@@ -22,23 +22,24 @@ from tests.integrations.torchrun import torchrun
 from trainstat.integrations import lightning as for_lightning
 from trainstat.integrations import transformers as for_transformers
 
-STEPS, SECONDS = 10, 0.1
+STEPS, SECONDS = 20, 0.1
 
 
 class Window:
     """Measures from the end of the second step to the end of the last."""
 
     def __init__(self):
-        self.sleeper, self.readings = slow_job.Sleeper(base=SECONDS), []
+        self.sleeper, self.readings, self.steps = slow_job.Sleeper(base=SECONDS), [], 0
 
     def step_ended(self):
-        self.readings.append((time.perf_counter(), Counter(phases()), Counter(self.sleeper.slept)))
+        self.steps += 1
+        if self.steps in (2, STEPS):  # no more often, since a reading adds milliseconds to `other`
+            slept = Counter(self.sleeper.slept)
+            self.readings.append((time.perf_counter(), Counter(phases()), slept))
 
     def errors(self):
         """The worst phase's error as a share of what it slept, and that of the phases' sum."""
-        wall, found, slept = (
-            b - a for a, b in zip(self.readings[1], self.readings[-1], strict=True)
-        )
+        wall, found, slept = (b - a for a, b in zip(*self.readings, strict=True))
         worst = max(abs(found[phase] / seconds - 1) for phase, seconds in slept.items())
         return worst, abs(found.total() / wall - 1)
 

@@ -1,12 +1,14 @@
 """What a rank pays outside its loop: the import, and the background threads."""
 
 import itertools
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import trainstat
@@ -54,7 +56,9 @@ def rows(folder: Path) -> Iterator[Row]:
             ("Background CPU per rank", {}),
             ("The same with everything on: PyTorch's probes and OTLP", everything),
         ):
-            share = background_share(**settings)
+            # In a process of its own, or the receiver would be measured as one of its workers.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                share = pool.submit(background_share, **settings).result()
             yield Row(work, f"{share:.2%} of a core", target="0.3%", met=share <= 0.003)
 
     pairs = [(import_seconds("trainstat"), import_seconds("prometheus_client")) for _ in range(31)]

@@ -1,18 +1,15 @@
 """An unmodified PyTorch loop that trains when it is told to, and says how long that took.
 
-`python loop.py SOCKET [traceml]`. Each order to begin starts a fresh process, so that the luck of
-one process's memory layout averages out. TraceML's threads would not survive that.
+`python loop.py SOCKET [traceml]`
 """
 
 import itertools
-import os
 import sys
 import time
 from contextlib import nullcontext
 from multiprocessing.connection import Client
 
 import torch
-import torch._dynamo  # the first optimiser imports it, and this way not in every process
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -45,19 +42,10 @@ def turn(loop, count):
     return (time.perf_counter() - started) / count
 
 
-def take_turns(orders, loop):
-    while count := orders.recv():
-        orders.send(turn(loop, count))
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with Client(sys.argv[1]) as orders:
         while shape := orders.recv():
-            if sys.argv[2:]:
-                take_turns(orders, steps(*shape, traced=True))
-            elif child := os.fork():
-                os.waitpid(child, 0)
-            else:
-                take_turns(orders, steps(*shape))
-                os._exit(0)
+            loop = steps(*shape, traced=bool(sys.argv[2:]))
+            while count := orders.recv():
+                orders.send(turn(loop, count))

@@ -1,10 +1,12 @@
 """An unmodified PyTorch loop: bare, under `trainstat run`, and under TraceML.
 
-The processes take turns of a few steps, which cancels the drift of the machine's speed.
-trainstat's threads and the scrapes keep their real pace throughout.
+The processes take turns of a few steps, which cancels the drift of the machine's speed. Each round
+has fresh ones, which averages out the luck of a process's memory layout. trainstat's threads and
+the scrapes keep their real pace throughout.
 """
 
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -23,8 +25,10 @@ from tests.support import ROOT, free_port, get, wait_for
 from tests.support.scrape import scrape
 from trainstat.launch import instrumenting
 
-ROUNDS, T_95 = 30, 2.045  # Student's t for ROUNDS - 1 degrees of freedom
+ROUNDS, T_95 = 24, 2.069  # Student's t for ROUNDS - 1 degrees of freedom
 TRACEML = ROOT / ".tools/traceml"
+# Whether glibc hands the gradients' memory back at every step is chance, and is worth 20% of a step.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 @contextmanager
@@ -34,23 +38,34 @@ def side(folder: Path, prefix: list, *arguments: str, script_first: bool = False
         own = [listener.address, *arguments]
         command = [*prefix, "--args", *own] if script_first else [*prefix, loop.__file__, *own]
         quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-        process = subprocess.Popen(command, cwd=folder, env=os.environ | variables, **quiet)
+        variables = os.environ | KEEP_MEMORY | variables
+        process = subprocess.Popen(command, cwd=folder, env=variables, **quiet)
         with process, listener.accept() as orders:
             yield orders
             orders.send(None)
+
+
+@contextmanager
+def pair(folder: Path):
+    """A fresh loop under `trainstat run` and a bare one, with the port of the first."""
+    port = free_port()
+    run = [sys.executable, "-m", "trainstat", "run", f"--port={port}", "--", sys.executable]
+    with side(folder, run) as ours, side(folder, [sys.executable]) as bare:
+        yield [ours, bare], port
 
 
 def one_round(sides: list, port: int, shape: tuple, steps: int, turns: int) -> list[float]:
     """Each side's mean step time. The first side is trainstat's."""
     for orders in sides:
         orders.send(shape)
-        orders.send(max(steps, 3))
+        orders.send(max(steps, 10))
+    for orders in sides:
         orders.recv()
     wait_for(lambda: scrape(port).states() == {"0": "running"})
     times: list[list[float]] = [[] for _ in sides]
     scraped = time.monotonic()
-    for number in range(turns):
-        for index in range(len(sides))[:: 1 if number % 2 else -1]:
+    for _ in range(turns):
+        for index in random.sample(range(len(sides)), len(sides)):
             sides[index].send(steps)
             if index == 0 and time.monotonic() > scraped + 1:
                 scraped = time.monotonic()
@@ -71,7 +86,7 @@ def overhead(work: str, rounds: list[list[float]], target: float) -> Row:
     return Row(work, show(watched), peer, result, f"under {target:.2%}", mean + margin < target)
 
 
-def beside_traceml(folder: Path, sides: list, port: int) -> Row:
+def beside_traceml(folder: Path) -> Row:
     if not TRACEML.exists():
         install = ["pip", "install", "-q", "--target", TRACEML, "traceml-ai"]
         subprocess.run([sys.executable, "-m", *install], check=True)
@@ -79,8 +94,12 @@ def beside_traceml(folder: Path, sides: list, port: int) -> Row:
     command += [f"--{host}=127.0.0.1" for host in ("aggregator-host", "aggregator-bind-host")]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command += [f"--aggregator-port={free_port()}"]
-    with side(folder, command, "traceml", script_first=True, PYTHONPATH=str(TRACEML)) as traceml:
-        rounds = [one_round([*sides, traceml], port, (32,), 20, 60) for _ in range(6)]
+    peer = side(folder, command, "traceml", script_first=True, PYTHONPATH=str(TRACEML))
+    with peer as traceml:
+        rounds = []
+        for _ in range(8):
+            with pair(folder) as (sides, port):
+                rounds.append(one_round([*sides, traceml], port, (32,), 20, 150))
     ours, plain, theirs = map(statistics.fmean, zip(*rounds, strict=True))
     ours, theirs = ours - plain, theirs - plain
     work, result = f"Added to a step of {show(plain)}", f"{ours / theirs:.0%} of it"
@@ -106,11 +125,11 @@ def rows(folder: Path) -> Iterator[Row]:
         steps = loop.steps(width)
         if min(loop.turn(steps, 4) for _ in range(10)) >= 0.0095:
             break
-    port = free_port()
-    run = [sys.executable, "-m", "trainstat", "run", f"--port={port}", "--", sys.executable]
-    with side(folder, run) as ours, side(folder, [sys.executable]) as bare:
-        rounds = [one_round([ours, bare], port, (width,), 2, 150) for _ in range(ROUNDS)]
-        yield overhead("A PyTorch step under `trainstat run`, scraped each second", rounds, 0.01)
-        rounds = [one_round([ours, bare], port, (width, 0.09), 1, 20) for _ in range(ROUNDS)]
-        yield overhead("The same with a wait of 90 ms in each step, as for a GPU", rounds, 0.0025)
-        yield beside_traceml(folder, [ours, bare], port)
+    short, long = [], []
+    for _ in range(ROUNDS):
+        with pair(folder) as (sides, port):
+            short.append(one_round(sides, port, (width,), 2, 120))
+            long.append(one_round(sides, port, (width, 0.09), 1, 30))
+    yield overhead("A PyTorch step under `trainstat run`, scraped each second", short, 0.01)
+    yield overhead("The same with a wait of 90 ms in each step, as for a GPU", long, 0.0025)
+    yield beside_traceml(folder)

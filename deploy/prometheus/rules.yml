@@ -378,9 +378,13 @@ groups:
                   and ignoring (reason, detail, state) last_over_time(trainstat_rank_state{state="finished"}[1m]) == 1)
           unless on (namespace, run) present_over_time(ALERTS{alertname="TrainstatRankHung"}[5m])
 
-      # SIGKILL, or a status that nobody learnt: either a fault, or the way the job was cancelled.
+      # A signal that a scheduler or terminal sends, or a status that nobody learnt: either a fault,
+      # or the way the job was cancelled.
       - record: trainstat:rank_exit_timestamp_seconds:killed
-        expr: last_over_time(trainstat:rank_exit_timestamp_seconds:own{reason=~"signal|unknown", detail=~"SIGKILL|"}[30m])
+        expr: |
+          last_over_time(
+            trainstat:rank_exit_timestamp_seconds:own{reason=~"signal|unknown", detail=~"SIG(KILL|HUP|QUIT|USR1|USR2|XCPU)|"}[30m]
+          )
 
       - record: trainstat:run_stop_timestamp_seconds
         expr: max by (namespace, run) (last_over_time(trainstat:rank_exit_timestamp_seconds:own{reason="stopped"}[30m]))
@@ -664,10 +668,11 @@ groups:
     rules:
       # Any in the last 10 minutes; the second half finds those from before the first scrape. Only keys
       # with "loss" in them count: under a GradScaler, a gradient norm that overflows is ordinary.
+      # So is a `loss_scale`, or a `best_loss` that starts at infinity.
       - alert: TrainstatLossNotFinite
         expr: |
-          (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[10m]) > 0
-           or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[10m]) > 0
+          (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
+           or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
                unless present_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[1h] offset 10m)))
           unless on (job, instance, run, rank) trainstat:rank_duplicate
         labels:

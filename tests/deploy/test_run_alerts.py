@@ -133,8 +133,9 @@ class TestOrdinaryEvents:
     def test_a_run_that_goes_without_a_word_is_a_warning(self, history):
         play(history, Rank(end=10), Rank(end=10.5), run="endpoint went too")
         play(history, killed(), killed(), run="all killed")
+        play(history, *[Rank(end=10, reason=("signal", "SIGUSR1"))] * 2, run="all warned")
         play(history, unknown(), run="alone")
-        history.fires("TrainstatRunVanished", (11, 15.5, 19, 23), count=3, alone=True)
+        history.fires("TrainstatRunVanished", (11, 15.5, 19, 23), count=4, alone=True)
 
     def test_a_requeue_a_new_pod_and_a_restart_of_prometheus_page_nobody(self, history):
         play(history, *[Rank(end=10)] * 3, run="requeue", only="scraped")
@@ -290,7 +291,8 @@ class TestLoss:
         for rank, count in enumerate([0, steps(0, (10, 1))]):
             history.rank(rank=rank)
             history.gauge("training_nonfinite_total", count, rank=rank, name="train", key="loss")
-            history.counter("training_nonfinite_total", 1, rank=rank, name="train", key="grad_norm")
+            for key in ("grad_norm", "best_loss", "loss_scale"):
+                history.counter("training_nonfinite_total", 1, rank=rank, name="train", key=key)
         history.fires(self.alert, (9.5, 10, 18.5, 21), rank=1, key="loss", severity="critical")
 
     def test_fires_for_one_from_before_the_first_scrape(self, history):

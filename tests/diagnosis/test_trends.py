@@ -98,6 +98,16 @@ def test_a_nonfinite_loss_names_its_rank_and_clears(run):
     assert run.train(2) == set()
 
 
+def test_of_two_bad_losses_the_one_with_more_is_named(run):
+    rank = run.ranks[1]
+    rank.logs("val_loss", 7)
+    other = rank.samples
+    rank.logs("loss", 600)
+    rank.samples = other + rank.samples
+    run.train(30)
+    assert "infinite loss in train, 600 times" in run.message
+
+
 def test_a_new_server_does_not_report_an_old_nan(run):
     run.train(30)
     run.ranks[1].logs("loss", 3, 0.5)

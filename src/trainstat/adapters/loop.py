@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from trainstat import catalog
 from trainstat.catalog import Metric
 from trainstat.model.values import Changes
-from trainstat.runtime import clock
+from trainstat.runtime import clock, procfs
 
 # The events. In each, None stands for not measured.
 
@@ -173,7 +173,6 @@ def peak_memory() -> float | None:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux `ru_maxrss` survives exec, so it can be the launcher's peak and not ours.
     try:
-        with open("/proc/self/status", "rb", buffering=0) as status:
-            return int(status.read().partition(b"VmHWM:")[2].split()[0]) * 1024
-    except (OSError, IndexError):
+        return procfs.size(procfs.read("/proc/self/status"), b"VmHWM:") or None
+    except OSError:
         return None

@@ -45,7 +45,9 @@ def find(job: Job) -> Iterator[Finding]:
 
 
 def _bad_loss(trail: Trail) -> tuple[str, str] | None:
+    """The loop and key that went bad first, or of two that did so together, most often."""
     losses = [(name, key) for name, key in trail.nonfinite if is_loss(key)]
+    losses.sort(key=lambda loss: (trail.nonfinite[loss][1], -trail.nonfinite[loss][0]))
     finite = trail.labelled(catalog.SCALAR, "name", "key") if losses else {}
     for loss in losses:
         if loss not in finite or trail.latest.heartbeat - trail.nonfinite[loss][2] < RECENT_SECONDS:

@@ -1,6 +1,7 @@
 """Every rank keeps checking that the node has a server, and starts one if it has none."""
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import closing
 
@@ -17,7 +18,8 @@ from trainstat.store.worker import Worker
 
 # For a moment, a server that is leaving or whose directory was deleted looks like another program.
 _REFUSALS_BEFORE_WARNING = 4
-_STEADY_SECONDS = 3.0  # between checks while all is well: each holds up the job's Python a little
+# While all is well, a rank looks only at the port's lock, and checks the rest less often.
+_GLANCE_SECONDS, _CHECK_SECONDS = 1.0, 5.0
 
 
 class ServerStarter(Worker):
@@ -33,6 +35,7 @@ class ServerStarter(Worker):
         self._announce = True
         self._refusals, self._problem = 0, ""
         self._served_as = ""  # the signature of the latest server that we saw
+        self._check_due = 0.0
 
     def start(self) -> None:
         self._attempt(self.job)  # so that the port accepts connections when `start` returns
@@ -40,7 +43,9 @@ class ServerStarter(Worker):
         super().start()
 
     def job(self) -> bool:
-        self.interval = TICK_SECONDS
+        if time.monotonic() < self._check_due and self._port_is_locked():
+            return True
+        self.interval, self._check_due = TICK_SECONDS, 0.0
         self._check_launch()
         if self._own and not self._own[1](0):
             return True
@@ -57,7 +62,7 @@ class ServerStarter(Worker):
                 return self._refused(network.problem(self._directory, self._endpoint))
             else:
                 self._compare_settings()
-                self.interval = _STEADY_SECONDS
+                self.interval, self._check_due = _GLANCE_SECONDS, time.monotonic() + _CHECK_SECONDS
         except OSError as error:
             if error.filename or not error.errno:  # the directory, which the publisher reports
                 return self._serve_alone()
@@ -75,6 +80,15 @@ class ServerStarter(Worker):
             join(-1)
         if self._launched:
             self._launched.close()
+
+    def _port_is_locked(self) -> bool:
+        try:
+            if (lock := take_port_lock(self._directory)) is None:
+                return True
+            lock.close()
+        except OSError:
+            pass  # the full check says what is wrong
+        return False
 
     def _refused(self, problem: str) -> bool:
         self._refusals, self._problem = self._refusals + 1, problem

@@ -23,10 +23,15 @@ def stat(pid: int | str) -> list[bytes]:
     return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
+def size(status: bytes, field: bytes) -> int:
+    """One line of a `status` file, in bytes. A process that has ended has none, and gives 0."""
+    return 1024 * int(status.partition(field)[2].partition(b"kB")[0] or 0)
+
+
 def resident_bytes(pid: int | str) -> int:
     """Without the pages of mapped files, such as a data set's, which the kernel can take back."""
-    sizes = numbers(f"/proc/{pid}/status")
-    return 1024 * (sizes.get(b"VmRSS", 0) - sizes.get(b"RssFile", 0))
+    status = read(f"/proc/{pid}/status")
+    return size(status, b"VmRSS:") - size(status, b"RssFile:")
 
 
 def identify(pid: int) -> Process:

@@ -16,6 +16,7 @@ class _Entry(msgspec.Struct, frozen=True):
     pid: int
     identity: Identity | None  # None takes the process's earlier entry back
     first_on_node: bool
+    version: int = 1
 
 
 def inherited() -> str | None:

@@ -58,7 +58,10 @@ class Scalars:
                 if not self._admit(name, key):
                     return False
             channel = self._store.channel("scalars", name)
-            self.read(value, lambda number: channel.add({key: number * scale}))
+            if type(value) is float:
+                channel.add({key: value * scale})
+            else:
+                self.read(value, lambda number: channel.add({key: number * scale}))
         except Exception as error:  # noqa: BLE001 (the value's own class may raise anything)
             process.raise_if_from_signal_handler(error)
             message = f"cannot log {key!r:.80}: {error}"

@@ -1,6 +1,5 @@
 """One epoch of one loader, as the loop finder sees it."""
 
-from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
@@ -35,7 +34,10 @@ class Feed:
     def requested(self) -> None:
         if self.drawn or self.peeked:
             self.asked = clock.monotonic()
-        self._tell(self._finder.requested)
+        try:
+            self._finder.requested(self)
+        except Exception as error:  # noqa: BLE001
+            self._absorb(error)
 
     def fetched(self, batch: object = None, size: BatchSize | None = None) -> None:
         waited = clock.monotonic() - self.asked
@@ -43,11 +45,17 @@ class Feed:
         samples = self._finder.samples_in(batch, size) if size else None
         self.waiting.append((samples, self.asked, waited))
         del self.waiting[:-_MAX_WAITING]
-        self._tell(self._finder.fetched)
+        try:
+            self._finder.fetched(self)
+        except Exception as error:  # noqa: BLE001
+            self._absorb(error)
 
     def ended(self, whole: bool) -> None:
         self.over, self.whole = clock.monotonic(), whole
-        self._tell(self._finder.ended)
+        try:
+            self._finder.ended(self)
+        except Exception as error:  # noqa: BLE001
+            self._absorb(error)
 
     def was_a_peek(self, others: list["Feed"], *, has_trained: bool) -> bool:
         """Whether it gave its batches before the loop that now trains had its iterator.
@@ -60,10 +68,7 @@ class Feed:
             other.loader == self.loader or not (other.over or has_trained) for other in later
         )
 
-    def _tell(self, listener: Callable[["Feed"], None]) -> None:
+    def _absorb(self, error: Exception) -> None:
         """For a tracked loader or a dropped iterator, no probe is around to catch a fault."""
-        try:
-            listener(self)
-        except Exception as error:  # noqa: BLE001
-            process.raise_if_from_signal_handler(error)
-            self._finder.faults.report("internal", f"cannot follow a loader: {error!r}", "feed")
+        process.raise_if_from_signal_handler(error)
+        self._finder.faults.report("internal", f"cannot follow a loader: {error!r}", "feed")

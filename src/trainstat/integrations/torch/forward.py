@@ -22,7 +22,7 @@ def unwrapped(module: Any) -> Any:
         children = module._modules
         if "_orig_mod" in children:
             module = children["_orig_mod"]
-        elif isinstance(module, _WRAPPERS):
+        elif "module" in children and isinstance(module, _WRAPPERS):
             module = children["module"]
         else:
             return module

@@ -93,7 +93,7 @@ class Loaderless:
         if len(self._optimizers) < 2:
             self._optimizers.add(id(optimizer))
         self._updates += first
-        if self._updates > 1:
+        if self._held and self._updates > 1:
             self._release()
         if first and self._several_models and not self._had_loader:
             self._step(_SEVERAL, clock.monotonic())

@@ -190,8 +190,11 @@ class Monitor:
                 if (device := getattr(loss, "device", None)) != self._device:
                     self._runs_on(device)
                 self.forward_times.backward()
-                # A pipeline stage starts from its activations, which are no loss.
-                self.driver.backward(loss if device and loss.numel() == 1 else None)
+                if not (device and loss.numel() == 1):
+                    loss = None  # a pipeline stage starts from its activations, which are no loss
+                elif self.forward_times.device == "cpu" and type(loss) is torch.Tensor:
+                    loss = loss.item()  # the shortest way, where there is no device to wait for
+                self.driver.backward(loss)
             self.timeline.enter(BACKWARD)
 
     def gradients_awaited(self) -> None:

@@ -41,7 +41,10 @@ def waiting(args: Args, kwargs: Kwargs, epoch: Epoch | None = None) -> Any:
     inside = thread.inside
     if inside in (DATA, COMPILE):
         return None
-    drawing = [monitor for monitor in monitors if monitor.batch_requested(epoch)]
+    drawing = []
+    for monitor in monitors:
+        if monitor.batch_requested(epoch):
+            drawing.append(monitor)
     thread.inside = DATA
     return inside, drawing, epoch, args, clock.monotonic()
 

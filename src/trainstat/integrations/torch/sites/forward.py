@@ -41,12 +41,20 @@ def _modules(probe: Probe, _: object) -> None:
     original = torch.nn.Module.__call__
     measured = probe.wrapper(original, began, ended)
 
-    # Runs for every layer, so inner calls take the shortest way.
+    # All that PyTorch's own `__call__` does is to choose one of these two.
+    names = getattr(getattr(original, "__code__", None), "co_names", None)
+    is_usual = names == ("_compiled_call_impl", "_call_impl")
+
+    # Runs for every layer. For an inner one it replaces the original's frame, and so adds none.
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (thread.inside and id(self) not in watched):
+        if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        return measured(self, *args, **kwargs)
+        if not thread.inside or id(self) in watched:
+            return measured(self, *args, **kwargs)
+        if is_usual and self._compiled_call_impl is None:
+            return self._call_impl(*args, **kwargs)
+        return original(self, *args, **kwargs)
 
     probe.replace(torch.nn.Module, "__call__", skip_frame(call))
     _tell_dynamo(original, call)
