@@ -29,15 +29,15 @@ _ENCLOSING = (EVALUATION, CHECKPOINT, COMPILE)
 OPENS_PHASE, RUNS_LOOP, RUNS_BACKWARD = 1, 2, 3
 
 T = TypeVar("T")
-Mark = dict["_Account", float]
+Mark = dict["Account", float]
 
 
-class _Account:
-    """The time of one phase, either by itself or within one of the enclosing phases."""
+class Account:
+    """The time of one phase, by itself or within an enclosing one, up to the latest change."""
 
     __slots__ = ("inner", "name", "opened", "phase", "seconds", "sets_aside", "shown")
 
-    def __init__(self, name: str, phase: str, inner: dict[str, "_Account"]) -> None:
+    def __init__(self, name: str, phase: str, inner: dict[str, "Account"]) -> None:
         self.name, self.phase = name, phase  # as it was entered, and as it is shown
         self.inner = inner  # the accounts of the phases that are entered from this one
         self.seconds = self.shown = self.opened = 0.0
@@ -54,8 +54,8 @@ class Timeline:
         self.on_change: Callable[[], None] | None = None  # called after a change of phase
         self.steps = 0
         self.pipelined = False  # the rank has sent to or received from single ranks
-        self._tables: dict[str | None, dict[str, _Account]] = {None: {}}
-        self._accounts: list[_Account] = []
+        self._tables: dict[str | None, dict[str, Account]] = {None: {}}
+        self._accounts: list[Account] = []
         self._stack = [self._account(None, STARTUP)]
         self._owner = threading.main_thread()
         self._thread, self._evidence = self._owner.ident, 0
@@ -180,10 +180,8 @@ class Timeline:
         """When the open evaluation or checkpoint began; 0 if there is none."""
         return next((account.opened for account in self._stack if account.sets_aside), 0.0)
 
-    def seconds(self, name: str) -> float:
-        """The time of a phase outside the enclosing ones, up to the latest change of phase."""
-        account = self._tables[None].get(name)
-        return account.seconds if account else 0.0
+    def innermost(self) -> Account:
+        return self._stack[-1]
 
     def mark(self) -> Mark:
         self._settle()
@@ -225,19 +223,19 @@ class Timeline:
                     stack[-1].opened = old.opened
                 return
 
-    def _inner_account(self, outer: _Account, name: str) -> _Account:
+    def _inner_account(self, outer: Account, name: str) -> Account:
         if name in (DATA, TRACKED_DATA):
             self.end_startup()
         within = next(key for key, table in self._tables.items() if table is outer.inner)
         return self._account(within, name)
 
-    def _account(self, within: str | None, name: str) -> _Account:
+    def _account(self, within: str | None, name: str) -> Account:
         table = self._tables[within]
         if name not in table:
             phase = COMMUNICATION if name == WAITING else name or DATA
             phase = within if within and phase != COMMUNICATION else phase
             encloses = within or (name if name in _ENCLOSING else None)
-            account = table[name] = _Account(name, phase, self._tables.setdefault(encloses, {}))
+            account = table[name] = Account(name, phase, self._tables.setdefault(encloses, {}))
             account.sets_aside = not within and name in (EVALUATION, CHECKPOINT)
             self._accounts.append(account)
         return table[name]

@@ -108,7 +108,8 @@ class LoopFinder:
         elif feed.role == TRAIN or not feed.drawn:
             if self._waiting or not feed.drawn or self._evaluating.lead:
                 self._settle_ended(training_goes_on=feed.role == TRAIN)
-            self.evaluation.end()
+            if self.evaluation.pending:
+                self.evaluation.end()
         if feed.role:
             self._loops[feed.role].requested(feed)
 
@@ -128,13 +129,15 @@ class LoopFinder:
             self._waiting.remove(feed)  # drawn just before a `break`, or never given to a model
         self._end_epoch(feed)
 
-    def forward(self, module: Any, trains: bool, args: Args, kwargs: Kwargs) -> bool:
+    def forward(
+        self, module: Any, trains: bool, args: Args, kwargs: Kwargs, *, watched: bool
+    ) -> bool:
         """Return whether this pass is an evaluation by itself, with no loader to end it.
 
-        `trains` says that gradients are on.
+        `trains` says that gradients are on, and `watched` that the module's forward time is taken.
         """
         mode, latest = self._modes.get(id(module)), self._latest
-        named = self.name is not None and self._forward_times.find(module) is not None
+        named = self.name is not None and watched
         training = getattr(module, "training", False)  # a frozen TorchScript module has none
         switched = not training and (mode or (named and mode is None))  # by `.eval()`
         fresh = latest is not None and latest in self._waiting
@@ -152,6 +155,9 @@ class LoopFinder:
             return False
         if trains:
             self._train(module, training, args, kwargs)
+            is_vacant = self.automatic and not watched and self._forward_times.is_empty()
+            if is_vacant and is_model(module):
+                self._forward_times.watch(module, TRAIN)
             return False
         # A pass without gradients within a step is a teacher's or a generator's. A loop with no
         # loader does not show where its steps begin, so there only a named model is evaluated.
@@ -200,18 +206,18 @@ class LoopFinder:
             self._updates.log("grad_norm", norm)
 
     def _train(self, module: Any, training: bool, args: Args, kwargs: Kwargs) -> None:
-        self.evaluation.end()
+        if self.evaluation.pending:
+            self.evaluation.end()
         self._in_step = True
         if id(module) not in self._modes and len(self._modes) >= _MAX_REMEMBERED:
             self._modes.popitem()  # the newest, such as a loss module that each step makes anew
         self._modes[id(module)] = training
         if not self._unused and self._lacks_loader():
             self._loaderless.forward(module, training, args, kwargs)
-        if self.automatic and self._forward_times.is_empty() and is_model(module):
-            self._forward_times.watch(module, TRAIN)
 
     def _take_as_training(self) -> None:
-        self.evaluation.end()
+        if self.evaluation.pending:
+            self.evaluation.end()
         self._latest, self._in_step = None, False
         feeds = sorted(self._waiting, key=lambda feed: not feed.tracked) if self._waiting else []
         for feed in feeds:

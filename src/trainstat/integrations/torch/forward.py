@@ -7,10 +7,8 @@ from typing import Any
 import torch
 
 from trainstat import catalog
-from trainstat.integrations.torch.garbage import CycleCollector
 from trainstat.integrations.torch.sites.forward import watched
 from trainstat.store.store import Store
-from trainstat.tracking.timeline import FORWARD, Timeline
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 _PATIENCE = 5  # backward passes, after which a model that was never seen is reported
@@ -38,8 +36,8 @@ class Model:
 
 
 class ForwardTimes:
-    def __init__(self, store: Store, timeline: Timeline) -> None:
-        self._store, self._timeline = store, timeline
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._models: dict[int, Model] = {}
         self._backward_passes = 0
         self.latest: str | None = None  # the name of the model that ran last
@@ -67,16 +65,12 @@ class ForwardTimes:
                 return False
         return True
 
-    def clock(self) -> float:
-        """Seconds of forward passes so far, less collector pauses, which have their own alert."""
-        return self._timeline.seconds(FORWARD) - CycleCollector.paused_seconds
-
-    def ran(self, model: Model, started: float) -> None:
+    def ran(self, model: Model, seconds: float) -> None:
         model.seen, self.latest = True, model.name
         # FSDP2 can keep the parameters on the CPU while the work is on a GPU.
         device = self.device or ("cuda" if torch.cuda.is_initialized() else model.device or "cpu")  # type: ignore[no-untyped-call]
         if device == "cpu":
-            self.observe(max(self.clock() - started, 0.0))
+            self.observe(seconds if seconds > 0 else 0.0)
         elif device != "cuda":  # the host might time only the launch of its kernels
             self._store.faults.warn(f"forward time is not measured on {device} devices")
 

@@ -72,7 +72,7 @@ class Monitor:
     def __init__(self, store: Store) -> None:
         self.store, self._generation = store, store.generation
         self.timeline, self.scalars = store.part(Timeline), store.part(Scalars)
-        self.forward_times = ForwardTimes(store, self.timeline)
+        self.forward_times = ForwardTimes(store)
         self.finder = self.timeline.listener = LoopFinder(store, self.forward_times)
         # Whoever runs the loop: the finder, or a framework's callback for as long as it trains.
         self.driver: Any = self.finder
@@ -150,14 +150,14 @@ class Monitor:
         if not (self.timeline.takes_probes() or self._returns_to_main_thread()):
             return None
         module, trains = unwrapped(module), torch.is_grad_enabled()
-        evaluates = False
+        model, evaluates = self.forward_times.find(module), False
         if outermost:
             if self.driver is self.finder:
-                evaluates = self.finder.forward(module, trains, args, kwargs)
+                evaluates = self.finder.forward(module, trains, args, kwargs, watched=bool(model))
+                model = model or self.forward_times.find(module)  # the finder may have chosen it
             if self._gpu and trains and self._updated:
                 self._updated = False
                 self._device_timer.new_step(self._gpu)
-        model = self.forward_times.find(module)
         if model and model.open:
             model = None  # DDP or `torch.compile` calls the model that it wraps
         if not (model or outermost):
@@ -165,18 +165,21 @@ class Monitor:
         if model and model.on_call:
             model.on_call(module, args, kwargs)
         self.timeline.enter(FORWARD)
-        if model:
-            model.open = True
-        timed = model and trains and self.timeline.phase == FORWARD
-        return model, self.forward_times.clock() if timed else None, evaluates
+        if not model:
+            return None, None, 0.0, evaluates
+        model.open, account = True, self.timeline.innermost()
+        timed = account if trains and account.phase == FORWARD else None
+        # Collector pauses are taken off, since they have an alert of their own.
+        return model, timed, account.seconds - CycleCollector.paused_seconds, evaluates
 
     def forward_ended(self, call: Any, result: object) -> None:
-        model, started, evaluates = call
+        model, account, before, evaluates = call
         self.timeline.leave(FORWARD)
         if model:
             model.open = False
-            if started is not None and result is not RAISED:
-                self.forward_times.ran(model, started)
+            if account and result is not RAISED:
+                seconds = account.seconds - CycleCollector.paused_seconds - before
+                self.forward_times.ran(model, seconds)
         if evaluates:
             self.finder.evaluated()
         if self._polls and self.timeline.since >= self._polls.next_tick:
@@ -219,7 +222,8 @@ class Monitor:
             if id(optimizer) in self._stepping:  # its last step raised, or calls its base class's
                 self._stepping.remove(id(optimizer))
                 self.timeline.leave(OPTIMIZER)
-            self.finder.evaluation.end()
+            if self.finder.evaluation.pending:
+                self.finder.evaluation.end()
             self._stepping.append(id(optimizer))
             self.timeline.enter(OPTIMIZER)
 
