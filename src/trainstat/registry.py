@@ -43,7 +43,11 @@ class Registry:
         except (KeyError, TypeError):
             pass
         else:
-            return channel.add(stats)
+            items = channel.items  # `channel.add`, without a call that would add a tenth
+            items.append(stats)
+            if len(items) > channel.limit:
+                channel.fold()
+            return None
         return self._store.record(stats, name)
 
     def watch(self, source: Source, name: str = "default") -> None:

@@ -24,32 +24,32 @@ class _State(Struct, frozen=True):
 class Channel:
     """One adapter's totals for one name. Safe in threads, `gc.callbacks` and signal handlers.
 
-    `_items` holds the folded state and then the items recorded since. A fold works on a copy and
+    `items` holds the folded state and then the items recorded since. A fold works on a copy and
     commits with one slice assignment, unless another fold committed first. So an interrupt at any
     point loses nothing, nobody waits for anybody, and the list stays about one batch long.
     """
 
-    __slots__ = ("_adapter", "_commit", "_items", "_limit", "_reported", "append")
+    __slots__ = ("_adapter", "_commit", "_reported", "append", "items", "limit")
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         self._reported = 0
-        self._limit = adapter.batch_size
-        self._items: list[Any] = [_State({}, None)]
+        self.limit = adapter.batch_size
+        self.items: list[Any] = [_State({}, None)]
         # Quicker than `add`, but it never folds: for callers whose next item goes through `add`.
-        self.append = self._items.append
+        self.append = self.items.append
         self._commit = nullcontext() if _HAS_GIL else RLock()
 
     def add(self, item: object) -> None:
-        items = self._items
+        items = self.items
         items.append(item)
-        if len(items) > self._limit:
-            self._fold()
+        if len(items) > self.limit:
+            self.fold()
 
     def read(self) -> Values:
         # Only committed states are shown. Floats summed in other batches can differ in the last
         # bit, and to Prometheus the smallest fall is a counter reset.
-        while (state := self._fold()) is None:
+        while (state := self.fold()) is None:
             pass
         if self._adapter.read is None or state.memo is None:
             return state.values
@@ -57,22 +57,22 @@ class Channel:
 
     def problems(self) -> list[str]:
         """One message for each item that was dropped since the previous call."""
-        state = self._items[0]
+        state = self.items[0]
         count, self._reported = state.dropped - self._reported, state.dropped
         return [state.error] * count
 
     def drop_gauges(self) -> None:
         """For a source that has failed: its last values are no longer known to hold."""
         self.read()
-        items, old = self._items, self._items[0]
+        items, old = self.items, self.items[0]
         totals = {k: value for k, value in old.values.items() if metric_of(k).kind != "gauge"}
         new = replace(old, values=totals)
         with self._commit:
             if items[0] is old: items[0] = new  # noqa: E701  # fmt: skip
 
-    def _fold(self) -> _State | None:
+    def fold(self) -> _State | None:
         """Return the state with every item so far folded in, or None if another fold won."""
-        items = self._items
+        items = self.items
         # Before Python 3.12, `list.copy` reads the length and then may start a collection. If a
         # hook folds in that collection, the copy reads past the end and the process crashes.
         batch = [*items]

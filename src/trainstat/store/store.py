@@ -92,7 +92,7 @@ class Store:
             )
         names: dict[str, Values] = {}
         for channels in self.channels.values():
-            for name, channel in {**channels}.items():  # not `copy`: see `Channel._fold`
+            for name, channel in {**channels}.items():  # not `copy`: see `Channel.fold`
                 merge(names.setdefault(name, {}), channel.read())
                 for problem in channel.problems():
                     message = f"dropped a value of {name!r} that cannot be counted: {problem}"
