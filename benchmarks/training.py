@@ -27,7 +27,7 @@ from trainstat.launch import instrumenting
 
 ROUNDS, T_95 = 24, 2.069  # Student's t for ROUNDS - 1 degrees of freedom
 TRACEML = ROOT / ".tools/traceml"
-# Whether glibc hands the gradients' memory back at every step is chance, and is worth 20% of a step.
+# Whether glibc gives the gradients' memory back at each step is chance, and worth 20% of a step.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
