@@ -291,7 +291,10 @@ spec:
                     and ignoring (reason, detail, state) last_over_time(trainstat_rank_state{state="finished"}[1m]) == 1)
             unless on (namespace, run) present_over_time(ALERTS{alertname="TrainstatRankHung"}[5m])
         - record: trainstat:rank_exit_timestamp_seconds:killed
-          expr: last_over_time(trainstat:rank_exit_timestamp_seconds:own{reason=~"signal|unknown", detail=~"SIGKILL|"}[30m])
+          expr: |
+            last_over_time(
+              trainstat:rank_exit_timestamp_seconds:own{reason=~"signal|unknown", detail=~"SIG(KILL|HUP|QUIT|USR1|USR2|XCPU)|"}[30m]
+            )
         - record: trainstat:run_stop_timestamp_seconds
           expr: max by (namespace, run) (last_over_time(trainstat:rank_exit_timestamp_seconds:own{reason="stopped"}[30m]))
         - record: trainstat:run_start_timestamp_seconds
@@ -515,8 +518,8 @@ spec:
       rules:
         - alert: TrainstatLossNotFinite
           expr: |
-            (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[10m]) > 0
-             or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[10m]) > 0
+            (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
+             or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
                  unless present_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[1h] offset 10m)))
             unless on (job, instance, run, rank) trainstat:rank_duplicate
           labels:
