@@ -48,7 +48,7 @@ lint: .venv/.dev
 bench: .venv/.dev tools
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: .venv/.dev tools  ## Five minutes of faults against eight ranks
+soak: .venv/.dev tools  ## Five minutes of faults against each of two jobs
 	SOAK_SECONDS=$${SOAK_SECONDS:-300} $(BIN)/pytest -s --timeout=0 tests/test_soak.py
 
 generate: .venv/.dev  ## Rewrite the metrics page, the dashboards and the PrometheusRule
