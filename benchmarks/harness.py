@@ -1,5 +1,6 @@
 """Timing things side by side, and reporting the result."""
 
+import logging
 import statistics
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from typing import NamedTuple
 
 import trainstat
 from tests.support.examples import ALL
+
+logging.getLogger("trainstat").setLevel(logging.WARNING)  # no start-up line among the rows
 
 
 class Row(NamedTuple):

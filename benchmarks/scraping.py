@@ -1,6 +1,5 @@
 """A scrape over HTTP of a node with 64 live ranks."""
 
-import logging
 import os
 import time
 from collections.abc import Iterator
@@ -32,7 +31,6 @@ LINGER = 20  # long enough to measure while they linger
 
 
 def our_node(port: int, ranks: int = RANKS) -> None:
-    logging.getLogger("trainstat").setLevel(logging.WARNING)
     for rank in range(ranks):
         trainstat.start(typical_rank(trainstat.Registry()), run="bench", rank=rank, port=port)
 
