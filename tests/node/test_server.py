@@ -1,6 +1,8 @@
 """Who has the port: the on-demand process, a thread, an operator's server or a stranger."""
 
+import itertools
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -67,6 +69,25 @@ def test_a_thread_serves_when_no_process_can(
     wait_for(lambda: scrape(port).states() == {"0": "running"})
     assert on_demand_servers(port) == []
     assert ["a thread serves" in message for message in caplog.messages] == [True] * warnings
+
+
+def test_a_server_that_is_killed_as_it_starts_is_started_again(monkeypatch, port, caplog):
+    code, launch = daemon._CODE, daemon.launch
+    codes = itertools.cycle(["import os; os.kill(os.getpid(), 9)", code])
+
+    def every_other_is_killed(*arguments):
+        monkeypatch.setattr(daemon, "_CODE", next(codes))
+        return launch(*arguments)
+
+    monkeypatch.setattr(daemon, "launch", every_other_is_killed)
+    trainstat.record(GC)
+    trainstat.start()
+    for _ in range(3):
+        server = on_demand_server(port)
+        wait_for(lambda: scrape(port).states() == {"0": "running"})
+        os.kill(server, signal.SIGKILL)
+        wait_for(lambda server=server: server not in on_demand_servers(port))
+    assert not any("a thread serves" in message for message in caplog.messages)
 
 
 def test_an_operators_server_takes_over_and_hands_back(jobs, port):

@@ -18,6 +18,8 @@ from trainstat.store.worker import Worker
 
 # For a moment, a server that is leaving or whose directory was deleted looks like another program.
 _REFUSALS_BEFORE_WARNING = 4
+# A server that ends as it starts may only have been killed, so a thread is the last resort.
+_FALSE_STARTS_BEFORE_THREAD = 3
 # While all is well, a rank looks only at the port's lock, and checks the rest less often.
 _GLANCE_SECONDS, _CHECK_SECONDS = 1.0, 5.0
 
@@ -30,6 +32,7 @@ class ServerStarter(Worker):
         self._reporter, self._in_thread = reporter, in_thread
         self._endpoint, self._directory = endpoint, directory.path_of(endpoint)
         self._launched: Descriptor | None = None
+        self._false_starts = 0  # in a row
         self._own: tuple[NodeServer, Callable[[float], bool]] | None = None  # with its `join`
         self._alone: LoneServer | None = None
         self._announce = True
@@ -146,7 +149,9 @@ class ServerStarter(Worker):
         if self._launched is None:
             return
         try:
-            if not os.read(self._launched.fileno(), 1):
+            runs = os.read(self._launched.fileno(), 1)
+            self._false_starts = 0 if runs else self._false_starts + 1
+            if self._false_starts >= _FALSE_STARTS_BEFORE_THREAD:
                 self._fall_back("it ended at once")
         except BlockingIOError:
             return
