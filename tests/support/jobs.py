@@ -112,6 +112,10 @@ def on_demand_server(port):
 
     def settled():
         found = on_demand_servers(port)
-        return len(found) == 1 and os.getsid(found[0]) != found[0] and found[0]
+        if len(found) != 1:
+            return None
+        # The launcher takes a session of its own, then moves to /, then forks the server.
+        (pid,) = found
+        return os.readlink(f"/proc/{pid}/cwd") == "/" and os.getsid(pid) != pid and pid
 
     return wait_for(settled)
