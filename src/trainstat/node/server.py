@@ -70,18 +70,18 @@ class NodeServer:
         """Take the port, from a stand-in if need be, or raise OSError with the reason."""
         path = directory.path_of(endpoint)
         directory.prepare(path)
+        earlier = signature.read(path)  # now, since a stand-in deletes it on seeing our lock
         operator = Lock(path / "serve.lock")
         if not operator.hold():
             raise OSError(f"another `trainstat serve` already serves port {endpoint.port}")
         problem = f"the trainstat server on port {endpoint.port} does not respond; is it stopped?"
-        earlier = signature.read(path)
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while time.monotonic() < deadline:
             try:
                 if taken := take_port(endpoint):
-                    http.announce(endpoint, taken[0])
                     if warning := signature.downgrade(earlier, signature.of(endpoint)):
                         log.warning("trainstat: %s", warning)
+                    http.announce(endpoint, taken[0])
                     return cls(endpoint, *taken, operator)
             except OSError as error:
                 problem = http.port_problem(endpoint, error)
