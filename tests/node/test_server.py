@@ -37,11 +37,11 @@ def test_the_on_demand_server_has_nothing_of_the_jobs(jobs, port, tmp_path):
 
 
 def test_the_endpoint_stays_up_for_a_process_with_no_data_yet(jobs, port):
-    idle = jobs.python()
+    idle = jobs.python(TRAINSTAT_LINGER=1)
     idle.run("trainstat.start()")
     server = on_demand_server(port)
-    assert jobs.rank(TRAINSTAT_LINGER=1).end() == 0
-    wait_for(lambda: scrape(port).states() == {})
+    assert jobs.rank(1, TRAINSTAT_LINGER=1).end() == 0
+    wait_for(lambda: "1" not in scrape(port).states())  # the idle one may be shown by now
     assert on_demand_server(port) == server
     idle.process.kill()
     wait_for(lambda: not node_directory(port).exists())
