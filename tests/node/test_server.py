@@ -16,6 +16,9 @@ from tests.support.jobs import node_directory, on_demand_server, on_demand_serve
 from tests.support.receivers import HttpReceiver, points
 from tests.support.scrape import scrape
 from trainstat.node import daemon, signature
+from trainstat.node.locks import Lock
+from trainstat.node.server import NodeServer
+from trainstat.runtime import config
 
 
 def serve(jobs, *arguments, **environment):
@@ -99,6 +102,8 @@ def test_an_operators_server_takes_over_and_hands_back(jobs, port):
 
     assert jobs.rank(1).end() == 0
     wait_for(lambda: scrape(port).states() == {"0": "running"})  # after the server's linger time
+    # A file that it has yet to delete would linger under the next server.
+    wait_for(lambda: len(list(node_directory(port).glob("*.json"))) == 1)
     second = serve(jobs)
     assert second.end() == 1
     assert "already serves" in second.log.read_text()
@@ -168,6 +173,20 @@ def lost_token(job):
 def test_an_operator_is_warned_of_taking_over_from_a_server_with_a_token(jobs, port):
     jobs.rank(TRAINSTAT_TOKEN="sesame")
     assert lost_token(serve(jobs)) == [True]
+
+
+def test_an_operator_is_warned_even_if_the_stand_in_leaves_at_once(monkeypatch, jobs, port, caplog):
+    jobs.rank(TRAINSTAT_TOKEN="sesame")
+    stand_in, hold = on_demand_server(port), Lock.hold
+
+    def hold_and_see_it_leave(lock):
+        held = hold(lock)
+        wait_for(lambda: stand_in not in on_demand_servers(port))
+        return held
+
+    monkeypatch.setattr(Lock, "hold", hold_and_see_it_leave)
+    NodeServer.for_operator(config.endpoint()).run(until=lambda: True)
+    assert ["with a token, and is now served" in message for message in caplog.messages] == [True]
 
 
 @pytest.mark.full

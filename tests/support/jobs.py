@@ -108,14 +108,10 @@ def on_demand_servers(port):
 
 
 def on_demand_server(port):
-    """The id of the server, once it has left the process that launched it."""
+    """The id of the server, once it has told its rank that it runs and let go of the pipe."""
 
     def settled():
         found = on_demand_servers(port)
-        if len(found) != 1:
-            return None
-        # The launcher takes a session of its own, then moves to /, then forks the server.
-        (pid,) = found
-        return os.readlink(f"/proc/{pid}/cwd") == "/" and os.getsid(pid) != pid and pid
+        return len(found) == 1 and os.readlink(f"/proc/{found[0]}/fd/1") == os.devnull and found[0]
 
     return wait_for(settled)
