@@ -1,5 +1,6 @@
-"""Release 0.1.0, taken from git's history, shares a node with today's code."""
+"""Each release, taken from git's history, shares a node with today's code."""
 
+import json
 import subprocess
 
 import pytest
@@ -7,16 +8,16 @@ import pytest
 from tests.support import ROOT, wait_for
 from tests.support.scrape import scrape
 
-RELEASE = "9279167"
+RELEASES = {"0.1.0": "9279167", "0.2.0": "5ac064c"}
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
+@pytest.fixture(scope="module", params=RELEASES)
+def released(request, tmp_path_factory):
     """The environment of a process that imports the release."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
+    folder, commit = tmp_path_factory.mktemp("release"), RELEASES[request.param]
+    archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout lacks commit {RELEASE}")
+        pytest.skip(f"this checkout lacks commit {commit}")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return {"PYTHONPATH": folder / "src"}
 
@@ -27,8 +28,8 @@ def test_either_server_serves_both_ranks(jobs, port, released, old_server):
     jobs.command("-m", "trainstat", "serve", **(released if old_server else {}))
     wait_for(lambda: scrape(port))
     old, new = jobs.rank(0, freed=5, **released), jobs.rank(1, freed=7)
-    has_store = "result = 'trainstat.store' in sys.modules"
-    assert (old.run(has_store), new.run(has_store)) == (False, True)
+    is_released = f"result = trainstat.__file__.startswith({str(released['PYTHONPATH'])!r})"
+    assert (old.run(is_released), new.run(is_released)) == (True, False)
     for rank in (old, new):
         assert rank.run("list(trainstat.track('abc', samples=2)); result = exporter.flush(20)")
 
@@ -42,3 +43,15 @@ def test_either_server_serves_both_ranks(jobs, port, released, old_server):
     assert new.end() == 0
     wait_for(lambda: scrape(port).states() == {"0": "died", "1": "finished"})
     assert old.warnings() == new.warnings() == []
+
+
+@pytest.mark.optional
+@pytest.mark.parametrize("released", ["0.2.0"], indirect=True)
+@pytest.mark.parametrize("old_server", [True, False])
+def test_either_status_command_reads_the_other_server(jobs, port, released, old_server):
+    server, client = (released, {}) if old_server else ({}, released)
+    jobs.command("-m", "trainstat", "serve", **server)
+    wait_for(lambda: scrape(port))
+    jobs.rank(0).run("list(trainstat.track('abc', samples=2)); exporter.flush(20)")
+    status = jobs.command("-m", "trainstat", "status", "--json", **client)
+    assert [run["name"] for run in json.load(status.process.stdout)["runs"]] == ["job"]
