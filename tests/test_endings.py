@@ -14,12 +14,12 @@ from tests.support import wait_for
 from tests.support.receivers import HttpReceiver
 from tests.support.scrape import scrape
 from trainstat.model.ending import Ending
-from trainstat.node import statuses
-from trainstat.runtime import cgroups, ending, procfs
+from trainstat.node import exit_watcher
+from trainstat.runtime import account, cgroups, procfs
 
 START = """
 import resource
-from trainstat.runtime.ending import failing, stopping
+from trainstat.runtime.account import failing, stopping
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 exporter = trainstat.start()
 trainstat.step(8)
@@ -142,7 +142,7 @@ if __name__ == "__main__":
 
 def test_the_exit_time_is_when_the_failure_began(jobs, port):
     job = jobs.rank()
-    failed = job.run("trainstat.runtime.ending.failing(OSError()); result = time.time()")
+    failed = job.run("trainstat.runtime.account.failing(OSError()); result = time.time()")
     assert job.run("result = exporter.flush(20)")
     assert (scrape(port).states(), shown_ending(port)) == ({"0": "running"}, [])
     job.process.terminate()
@@ -179,9 +179,9 @@ def test_the_note_tells_when_no_snapshot_and_no_status_can(jobs, port, code, exp
 def test_an_unreaped_process_gives_its_status_on_older_kernels(monkeypatch, conda):
     if conda:
         monkeypatch.delattr(os, "pidfd_open", raising=False)
-    monkeypatch.setattr(statuses, "_PIDFD_GET_INFO", 0)
+    monkeypatch.setattr(exit_watcher, "_PIDFD_GET_INFO", 0)
     with subprocess.Popen(["sh", "-c", "read line; exit 5"], stdin=subprocess.PIPE) as child:
-        watcher, process = statuses.Statuses(), procfs.identify(child.pid)
+        watcher, process = exit_watcher.ExitWatcher(), procfs.identify(child.pid)
         watcher.watch([process])
         child.stdin.close()
         watcher.wait(30)
@@ -234,7 +234,7 @@ def test_an_out_of_memory_kill_is_told_from_a_later_sigkill(small_cgroup, jobs, 
 def test_a_lost_peer_is_recognised_also_behind_an_exit(error, by_peer):
     request = SystemExit(1)
     request.__context__ = error
-    assert ending.of_error(error).by_peer is ending.of_error(request).by_peer is by_peer
+    assert account.of_error(error).by_peer is account.of_error(request).by_peer is by_peer
 
 
 def test_a_crash_is_not_taken_for_the_exception_that_was_handled_at_the_start(port):
@@ -250,9 +250,9 @@ def test_a_crash_is_not_taken_for_the_exception_that_was_handled_at_the_start(po
 
 
 def test_the_next_run_does_not_inherit_a_stop():
-    ending.stopping()
+    account.stopping()
     with trainstat.start(port=0):
-        assert ending.conclude(good := Ending("finished", "completed")) == good
+        assert account.conclude(good := Ending("finished", "completed")) == good
 
 
 EXITS = """

@@ -12,7 +12,7 @@ from trainstat.model.ending import Ending, State
 from trainstat.outputs.reporter import Reporter
 from trainstat.outputs.subjects import StartedProcess, Subject
 from trainstat.registry import Registry, store_of
-from trainstat.runtime import config, ending, exits, forks, process, roster, threads
+from trainstat.runtime import account, config, exits, forks, process, roster, threads
 from trainstat.runtime.config import Endpoint, PathLike
 from trainstat.store.faults import log
 from trainstat.store.store import DEFAULT, RANK, Store
@@ -138,9 +138,9 @@ class Exporter:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None and (outcome := exits.outcome()):  # closed by an exit handler
-            close_all([self], ending.conclude(outcome), exiting=True)
+            close_all([self], account.conclude(outcome), exiting=True)
         else:
-            close_all([self], ending.conclude(ending.of_error(error)))
+            close_all([self], account.conclude(account.of_error(error)))
 
     def _stop(self) -> dict[Worker, Ticket]:
         """Ask the outputs for their last run."""
@@ -296,7 +296,7 @@ def start_for(subject: Subject, store: Store, arguments: dict[str, Any]) -> Expo
 
 def _start_here(store: Store, arguments: dict[str, Any]) -> Exporter:
     if not _running:
-        ending.forget()  # what befell an earlier run in this process
+        account.forget()  # what befell an earlier run in this process
     sharing = config.ranks_per_sample()
     exporter = Exporter._open(store, arguments, StartedProcess(store))
     if sharing and catalog.RANKS_PER_SAMPLE not in store.channel("update", RANK).read():
@@ -313,13 +313,13 @@ def _call(callback: Callable[[Store], object], store: Store) -> None:
 
 
 def _close_at_exit(outcome: Ending) -> None:
-    close_all([*_running.values()], ending.conclude(outcome), exiting=True)
+    close_all([*_running.values()], account.conclude(outcome), exiting=True)
 
 
 def _note_abrupt_exit(outcome: Ending) -> None:
     for exporter in [*_running.values()]:
         if exporter._publisher:
-            exporter._publisher.exit_now(ending.conclude(outcome))
+            exporter._publisher.exit_now(account.conclude(outcome))
 
 
 def _forget_in_child() -> None:

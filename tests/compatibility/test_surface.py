@@ -54,6 +54,7 @@ def choices():
 def json_keys():
     """Those of `/status.json` and of the summary, by the kind of object that has them."""
     _, objects = msgspec.json.schema_components([Status, Summary])
+    objects["End"] = objects.pop("ShownEnding")  # its name in the pinned list
     for name, schema in sorted(objects.items()):
         yield from (f"json {name}.{key}" for key in schema["properties"])
 

@@ -5,7 +5,7 @@ from collections import Counter
 from trainstat import catalog
 from trainstat.model.ending import Ending
 from trainstat.model.identity import Identity
-from trainstat.model.snapshot import Activity, Sample, Snapshot
+from trainstat.model.snapshot import Activity, Point, Snapshot
 from trainstat.model.stack import Frame, Stack
 from trainstat.model.values import Histogram
 from trainstat.node.history import History
@@ -43,8 +43,8 @@ class Rank:
 
     def logs(self, key, nonfinite, value=None):
         labels = {"name": "train", "key": key}
-        self.samples = [Sample(catalog.NONFINITE.name, labels, nonfinite)]
-        self.samples += [Sample(catalog.SCALAR.name, labels, value)] * (value is not None)
+        self.samples = [Point(catalog.NONFINITE.name, labels, nonfinite)]
+        self.samples += [Point(catalog.SCALAR.name, labels, value)] * (value is not None)
 
     def snapshot(self):
         facts = {
@@ -55,12 +55,12 @@ class Rank:
             catalog.RANK_MEMORY: self.memory,
             catalog.RANK_MEMORY_LIMIT: 8192 * MIB,
         }
-        samples = [Sample(metric.name, {}, value) for metric, value in facts.items()]
+        samples = [Point(metric.name, {}, value) for metric, value in facts.items()]
         for metric, by in (
             (catalog.PHASE_SECONDS, self.seconds),
             (catalog.DEVICE_PHASE, self.device),
         ):
-            samples += [Sample(metric.name, {"phase": phase}, x) for phase, x in by.items()]
+            samples += [Point(metric.name, {"phase": phase}, x) for phase, x in by.items()]
         loop = {
             catalog.STEP_DURATION.name: Histogram((int(self.steps),), self.step_seconds),
             catalog.SAMPLES.name: 8.0 * int(self.steps),

@@ -11,7 +11,7 @@ from tests.diagnosis.made_up import MadeUp, stack
 from tests.support import get, wait_for
 from trainstat import catalog
 from trainstat.diagnosis.table import KEPT_SECONDS, Table
-from trainstat.model.snapshot import Sample
+from trainstat.model.snapshot import Point
 from trainstat.node import history
 from trainstat.node.history import History
 
@@ -32,7 +32,7 @@ def test_a_runs_figures(clock):
     made_up = MadeUp(clock, 12)
     for number, rank in enumerate(made_up.ranks):
         rank.logs("loss", 0, float(number))
-        rank.samples.append(Sample(catalog.RANKS_PER_SAMPLE.name, {}, 4.0))
+        rank.samples.append(Point(catalog.RANKS_PER_SAMPLE.name, {}, 4.0))
     made_up.train(20)
     (run,) = made_up.history.status().runs
     assert [rank.rank for rank in run.ranks] == [str(number) for number in range(12)]
@@ -56,7 +56,7 @@ def test_a_runs_figures(clock):
 def test_a_runs_loss_is_that_of_its_training(clock, keys):
     made_up = MadeUp(clock, 1)
     made_up.ranks[0].samples = [
-        Sample(metric.name, {"name": "default", "key": key}, value)
+        Point(metric.name, {"name": "default", "key": key}, value)
         for key, loss in zip(keys, (1.0, 2.0), strict=True)
         for metric, value in ((catalog.NONFINITE, 0.0), (catalog.SCALAR, loss))
     ]

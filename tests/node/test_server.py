@@ -1,4 +1,4 @@
-"""Who has the port: the on-demand process, a thread, an operator's server or a stranger."""
+"""Who has the port: the on-demand process, a thread, an operator's server or another program."""
 
 import itertools
 import os
@@ -138,7 +138,7 @@ def test_serve_refuses_bad_options_in_a_line(jobs, arguments, message):
 
 
 @pytest.mark.full
-def test_with_a_stranger_on_the_port_training_goes_on_with_one_warning(jobs, port):
+def test_with_another_program_on_the_port_training_goes_on_with_one_warning(jobs, port):
     with socket.create_server(("127.0.0.1", port)), HttpReceiver() as receiver:
         short, long = jobs.rank(0), jobs.rank(1, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url)
         assert short.end() == 0

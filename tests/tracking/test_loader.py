@@ -190,8 +190,8 @@ def test_the_wrapper_stands_in_for_its_loader(clock):
     tracked.count = 5
     assert loader.count == 5
     assert not isinstance(track(iter([])), Sized)
-    for twin in (copy.deepcopy(tracked), pickle.loads(pickle.dumps(tracked))):
-        assert len(list(twin)) == 5
+    for copied in (copy.deepcopy(tracked), pickle.loads(pickle.dumps(tracked))):
+        assert len(list(copied)) == 5
     assert training("samples_total") == 320
 
 

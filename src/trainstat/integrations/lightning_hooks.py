@@ -8,7 +8,7 @@ from trainstat.integrations.callbacks import LoopCallback, hooks_never_raise
 from trainstat.integrations.torch.monitor import Monitor
 from trainstat.integrations.torch.updates import learning_rate
 from trainstat.registry import Registry
-from trainstat.runtime import ending
+from trainstat.runtime import account
 from trainstat.tracking.batch_size import BatchSize
 from trainstat.tracking.counts import Count
 from trainstat.tracking.timeline import EVALUATION
@@ -53,9 +53,9 @@ class Hooks(LoopCallback):
         self._finish()
         if self._monitor:
             if trainer.received_sigterm:  # Lightning then exits with 0
-                ending.stopping()
+                account.stopping()
             else:
-                ending.failing(exception)
+                account.failing(exception)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._drive(trainer)  # again, in case the module's `setup` started an exporter

@@ -14,7 +14,7 @@ from trainstat.model.values import Histogram
 Series = tuple[Metric, dict[str, str], float | Histogram]
 
 
-class Sample(Struct, frozen=True, array_like=True):
+class Point(Struct, frozen=True, array_like=True):
     """A series whose labels, beside `run` and `rank`, are not just `name`."""
 
     metric: str
@@ -42,7 +42,7 @@ class Snapshot(Struct, frozen=True):
     heartbeat: float
     values: dict[str, dict[str, float | Histogram]]  # by name, then by metric
     errors: dict[str, int]
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[Point, ...] = ()
     ending: Ending | None = None
     process: Process | None = None  # the one whose exit status will be the rank's
     launch: Launch | None = None

@@ -79,7 +79,7 @@ class Freezing(Struct, frozen=True):
     memory_savings_bytes: float | None
 
 
-class End(Struct, frozen=True):
+class ShownEnding(Struct, frozen=True):
     """How a rank or a run ended."""
 
     reason: str  # as in `rank_exit_info`
@@ -101,7 +101,7 @@ class Rank(Struct, frozen=True):
     started: float | None
     heartbeat: float
     last_progress: float | None  # the latest step, batch or change of phase
-    end: End | None
+    end: ShownEnding | None
     phase: str | None  # the one that it is in now
     phases: dict[str, float] | None  # recent shares of its time, in a fixed order; they add up to 1
     device_phases: dict[str, float] | None  # seconds per step on the GPU
@@ -143,7 +143,7 @@ class Run(Struct, frozen=True):
     state: str  # "running" while any rank is; then "finished", "stopped" or "died"
     world_size: int | None  # if there are fewer `ranks`, the figures are for this node's only
     started: float
-    end: End | None  # that of the first rank to fail, if one did
+    end: ShownEnding | None  # that of the first rank to fail, if one did
     loop: str | None  # the name of the main loop, which the next seven fields describe
     step: float | None
     planned_steps: float | None

@@ -14,7 +14,7 @@ from trainstat.node.locks import Lock
 from trainstat.node.notes import Note
 from trainstat.node.slots import Slot, claim, claim_tentatively
 from trainstat.outputs.reporter import Reporter
-from trainstat.runtime import ending, threads
+from trainstat.runtime import account, threads
 from trainstat.runtime.config import Endpoint
 from trainstat.store.worker import Worker
 
@@ -42,7 +42,7 @@ class Publisher(Worker):
         self._patience = time.monotonic() + _SERVER_START_SECONDS
         reporter.claim = self._first_claim
         if self._process:
-            ending.listeners.append(self.request)
+            account.listeners.append(self.request)
         with suppress(OSError):  # the first job reports it
             directory.prepare(self._directory)
             self._idle.hold()  # before a server starts, or it would find no reason to stay
@@ -89,7 +89,7 @@ class Publisher(Worker):
 
     def finish(self) -> None:
         with suppress(ValueError):
-            ending.listeners.remove(self.request)
+            account.listeners.remove(self.request)
         with suppress(OSError):
             ended = self._reporter.ending
             if ended and ended.reason == "unknown" and self._reporter.subject.process:
@@ -143,9 +143,9 @@ class Publisher(Worker):
 
     def _note(self) -> Note:
         subject = self._reporter.subject
-        so_far = ending.so_far() if self._process else None
-        account = self._reporter.ending or self._abrupt or so_far
-        return Note(self._process, subject.launch, account, closed=subject.process is None)
+        so_far = account.so_far() if self._process else None
+        said = self._reporter.ending or self._abrupt or so_far
+        return Note(self._process, subject.launch, said, closed=subject.process is None)
 
     def _write_note(self) -> None:
         for slot in filter(None, (self._slot, self._tentative)):

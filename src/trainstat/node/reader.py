@@ -14,8 +14,8 @@ from trainstat import catalog
 from trainstat.model.ending import Ending, settle
 from trainstat.model.snapshot import Series, Snapshot
 from trainstat.node import directory, notes, parts
+from trainstat.node.exit_watcher import ExitWatcher
 from trainstat.node.locks import Lock, is_held
-from trainstat.node.statuses import Statuses
 from trainstat.runtime import threads
 from trainstat.store.faults import log
 
@@ -53,7 +53,7 @@ class Reader:
         self._files: dict[str, _File] = {}
         self.skipped = 0
         self._scanning = threads.Lock()
-        self._statuses = Statuses()
+        self._exits = ExitWatcher()
         self._closed = False
 
     def series(self) -> Iterator[Series]:
@@ -74,7 +74,7 @@ class Reader:
 
     def wait(self, seconds: float) -> None:
         """Wait so long, or until a rank's process ends."""
-        self._statuses.wait(seconds)
+        self._exits.wait(seconds)
 
     def sweep(self, observer: Observer = lambda snapshots: None) -> bool:
         """`show`, and delete the files of ranks that are past their time. True if any is left."""
@@ -90,13 +90,13 @@ class Reader:
         """Until `close`, take each rank's exit status the moment it ends, and greet new ranks."""
         while not self._closed:
             with suppress(OSError):
-                self._statuses.wait(_WATCH_SECONDS)
+                self._exits.wait(_WATCH_SECONDS)
                 directory.check(self._directory)
                 if new := [name for name in os.listdir(self._directory) if name.endswith(".new")]:
                     self.snapshots()
                     for name in new:
                         (self._directory / name).unlink(missing_ok=True)
-        self._statuses.watch(())
+        self._exits.watch(())
 
     def close(self) -> None:
         self._closed = True
@@ -131,8 +131,8 @@ class Reader:
                 file.lost_at = file.lost_at or (now if recent else None)
                 file.live = running and stem not in locks and recent
         snapshots = (file.snapshot for file in self._files.values())
-        self._statuses.watch(s.process for s in snapshots if s and s.process and not self._closed)
-        self._statuses.wait(0)
+        self._exits.watch(s.process for s in snapshots if s and s.process and not self._closed)
+        self._exits.wait(0)
         return [self._as_shown(file) for file in self._files.values()]
 
     def _as_shown(self, file: _File) -> _File:
@@ -150,7 +150,7 @@ class Reader:
         if (
             ended
             and ended.reason == "unknown"
-            and self._statuses.is_alive(snapshot.process)
+            and self._exits.is_alive(snapshot.process)
             and time.time() - file.last_alive < _EXIT_SECONDS
         ):  # its status is about to tell
             return replace(
@@ -160,7 +160,7 @@ class Reader:
 
     def _ending(self, file: _File, snapshot: Snapshot) -> Ending:
         """Put together what the rank said and what became of its process."""
-        said, status = snapshot.ending, self._statuses.of(snapshot.process)
+        said, status = snapshot.ending, self._exits.of(snapshot.process)
         if said is None or status is None or status.reason == "unknown":
             note = notes.read(self._directory / f"{file.stem}.lock")
             if note.process == snapshot.process:

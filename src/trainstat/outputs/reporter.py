@@ -7,7 +7,7 @@ from msgspec import Struct
 from trainstat import catalog
 from trainstat.model.ending import Ending
 from trainstat.model.identity import Identity
-from trainstat.model.snapshot import Sample, Series, Snapshot
+from trainstat.model.snapshot import Point, Series, Snapshot
 from trainstat.model.values import Histogram, Labelled, metric_of
 from trainstat.outputs.subjects import Subject, ThisProcess
 from trainstat.runtime import clock, launcher, threads
@@ -20,7 +20,7 @@ class _Reading(Struct, frozen=True):
     time: float
     values: dict[str, dict[str, float | Histogram]]
     errors: dict[str, int]
-    samples: tuple[Sample, ...]
+    samples: tuple[Point, ...]
     ending: Ending | None
 
     def has_data(self, *, in_worker: bool) -> bool:
@@ -132,5 +132,5 @@ class Reporter:
                 elif not isinstance(value, Histogram):
                     others = iter(key.labels if isinstance(key, Labelled) else ())
                     labels = {n: name if n == "name" else next(others) for n in metric.labels}
-                    samples.append(Sample(metric.name, labels, value))
+                    samples.append(Point(metric.name, labels, value))
         return _Reading(clock.wall(), names, self.faults.totals(), tuple(samples), ending)

@@ -10,9 +10,9 @@ from trainstat import catalog
 from trainstat.catalog import Metric
 from trainstat.model.ending import Ending
 from trainstat.model.identity import Identity, Launch, Process
-from trainstat.model.snapshot import Sample, Snapshot
+from trainstat.model.snapshot import Point, Snapshot
 from trainstat.outputs.activity import Activities
-from trainstat.runtime import clock, ending, family, launcher, process, procfs, roster
+from trainstat.runtime import account, clock, family, launcher, process, procfs, roster
 from trainstat.runtime.usage import Usage
 from trainstat.store.store import Store
 
@@ -84,7 +84,7 @@ class ThisProcess(Subject):
         if snapshot.ending and self._last is None:
             self._last = self._usage.read(fresh=True)
         values = {catalog.RANK_START: self._born, **(self._last or self._usage.read(fresh=fresh))}
-        samples = (Sample(metric.name, {}, float(value)) for metric, value in values.items())
+        samples = (Point(metric.name, {}, float(value)) for metric, value in values.items())
         return replace(snapshot, samples=(*snapshot.samples, *samples))
 
     def refresh(self) -> None:
@@ -126,7 +126,7 @@ class StartedProcess(ThisProcess):
     def describe(self, snapshot: Snapshot, last_step: float | None) -> Snapshot:
         family.mark_as_rank()
         if last_step:
-            ending.stepped(last_step)
+            account.stepped(last_step)
         self._show_as(snapshot.identity)
         snapshot = super().describe(snapshot, last_step)
         return replace(
@@ -134,7 +134,7 @@ class StartedProcess(ThisProcess):
             process=self.process,
             launch=self.launch,
             activity=self._activities.read(ended=snapshot.ending is not None),
-            traceback=ending.traceback_of(snapshot.ending or ending.so_far()),
+            traceback=account.traceback_of(snapshot.ending or account.so_far()),
         )
 
     def leave(self) -> None:

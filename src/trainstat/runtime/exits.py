@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from trainstat.model.ending import Ending, of_status
-from trainstat.runtime import clock, ending, process
+from trainstat.runtime import account, clock, process
 
 _hooks: "_Hooks | None" = None
 
@@ -57,7 +57,7 @@ class _Hooks:
     def note_uncaught(self) -> None:
         if self.pid == os.getpid():
             self.exiting = not self._done
-            ending.failing(self._uncaught())
+            account.failing(self._uncaught())
 
     def run(self) -> None:
         if self.pid == os.getpid() and not self._done:
@@ -71,17 +71,17 @@ class _Hooks:
         if (current := _top_frame()) and _is_bootstrap(current):
             top = current
         if (error := self._uncaught()) is not None:
-            return ending.of_error(error)
+            return account.of_error(error)
         if top and _is_bootstrap(top):
             if (error := sys.exc_info()[1]) is not None:
-                return ending.of_error(error)
-            return ending.sign("exit") or of_status(top.f_locals.get("exitcode", 0) % 256, now)
+                return account.of_error(error)
+            return account.sign("exit") or of_status(top.f_locals.get("exitcode", 0) % 256, now)
         if hasattr(sys, "ps1"):
-            return ending.sign("exit") or of_status(0, now)
+            return account.sign("exit") or of_status(0, now)
         if top and opcode.opname[top.f_code.co_code[top.f_lasti]].startswith("RETURN_"):
             return of_status(0, now)
         # A SystemExit has left the script. If it was raised directly, its code is out of reach.
-        return ending.sign("exit") or Ending("finished", "unknown", "", now)
+        return account.sign("exit") or Ending("finished", "unknown", "", now)
 
     def _uncaught(self) -> BaseException | None:
         """The interpreter sets `last_value` when it prints an exception, but so do test runners."""
@@ -131,11 +131,11 @@ def _exit(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
         with suppress(Exception):
             caller = sys._getframe(2).f_globals.get("__name__", "")
             if caller == "torch.multiprocessing.spawn":  # which so reports an uncaught exception
-                ending.failing(error.__context__)
+                account.failing(error.__context__)
             # `multiprocessing` only repeats the status of a worker's own request.
-            repeated = caller.startswith("multiprocessing.") and ending.sign("exit")
+            repeated = caller.startswith("multiprocessing.") and account.sign("exit")
             if threading.current_thread() is threading.main_thread() and not repeated:
-                vars(error)["_trainstat"] = _Request(ending.of_error(error))
+                vars(error)["_trainstat"] = _Request(account.of_error(error))
         raise
 
 
@@ -154,15 +154,15 @@ class _Request:
 
     def __init__(self, outcome: Ending) -> None:
         self._outcome = outcome
-        ending.retract("exit")
-        ending.note("exit", outcome)
+        account.retract("exit")
+        account.note("exit", outcome)
 
     def __del__(self) -> None:
         with suppress(Exception):
             # The interpreter, when it acts on the exception, frees it with no Python code running.
             caller = sys._getframe().f_back
-            if caller and not _is_bootstrap(caller) and ending.sign("exit") is self._outcome:
-                ending.retract("exit")
+            if caller and not _is_bootstrap(caller) and account.sign("exit") is self._outcome:
+                account.retract("exit")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()  # a pickled SystemExit must load without trainstat

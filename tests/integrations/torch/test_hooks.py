@@ -122,10 +122,10 @@ def test_a_saved_model_has_the_users_hooks_and_nothing_of_trainstat():
     assert b"trainstat" not in file.getvalue()
     file.seek(0)
     x = torch.ones(2, 4)
-    for twin in (torch.load(file, weights_only=False), copy.deepcopy(model)):
-        assert torch.equal(twin(x), 2 * model.forward(x))
-        assert not twin._forward_pre_hooks
-        assert not twin._forward_pre_hooks_with_kwargs
+    for copied in (torch.load(file, weights_only=False), copy.deepcopy(model)):
+        assert torch.equal(copied(x), 2 * model.forward(x))
+        assert not copied._forward_pre_hooks
+        assert not copied._forward_pre_hooks_with_kwargs
     assert collect().value(PASSES) is None
 
     handle.remove()

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.support import documents
 from tests.support.documents import NOW, busy_rank, hung_run, loop, pool, rank, run
 from trainstat.model.finding import Finding
-from trainstat.model.status import End, Scalar
+from trainstat.model.status import Scalar, ShownEnding
 
 pytestmark = pytest.mark.full
 
@@ -103,7 +103,7 @@ def test_exporter_errors_appear_with_their_meaning(show, server):
 
 def test_runs_that_ended_long_ago_stay_with_how_they_ended(show, server):
     def ended(name, state, text, **fields):
-        end = End("any", None, NOW - 300, False, text)
+        end = ShownEnding("any", None, NOW - 300, False, text)
         return run(rank(0, state=state, end=end), name=name, state=state, end=end, **fields)
 
     crash = Finding("old", "0", "crash", None, NOW - 300, "Rank 0 raised KeyError.")

@@ -8,7 +8,7 @@ from trainstat.diagnosis.job import QUIET_SECONDS
 from trainstat.diagnosis.nonfinite import is_loss
 from trainstat.diagnosis.trail import STALL_SECONDS, Trail, is_evaluation
 from trainstat.model.finding import Finding
-from trainstat.model.status import End, Rank
+from trainstat.model.status import Rank, ShownEnding
 from trainstat.outputs.status import names
 from trainstat.tracking.timeline import PHASES
 
@@ -55,11 +55,11 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
     )
 
 
-def end(trail: Trail) -> End | None:
+def end(trail: Trail) -> ShownEnding | None:
     if trail.is_running:
         return None
     how = trail.ending
-    return End(how.reason, how.detail or None, trail.ended, how.by_peer, words.ending(how))
+    return ShownEnding(how.reason, how.detail or None, trail.ended, how.by_peer, words.ending(how))
 
 
 def step(trail: Trail) -> float | None:

@@ -11,7 +11,7 @@ from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.table import Table
 from trainstat.diagnosis.trail import SET_ASIDE, Trail
 from trainstat.model.finding import HALTING, Finding
-from trainstat.model.status import End, Run
+from trainstat.model.status import Run, ShownEnding
 from trainstat.outputs.status import charts, figures, names, ranks
 
 _FORECAST_SECONDS = 600.0  # of the past, evaluations and checkpoints included
@@ -54,7 +54,7 @@ def _over(pick: Callable[[list[float]], float], values: Iterable[float | None]) 
     return pick(measured) if measured else None
 
 
-def _outcome(job: Job) -> tuple[str, End | None]:
+def _outcome(job: Job) -> tuple[str, ShownEnding | None]:
     if job.running:
         return "running", None
     first = crash.first_to_end(job)

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainstat.integrations.torch.patching import Args, Kwargs, Probe
 from trainstat.integrations.torch.probes import as_phase, declare, monitors
-from trainstat.runtime import ending
+from trainstat.runtime import account
 from trainstat.tracking.timeline import WAITING
 
 # Within these, NCCL queues a blocking collective on the caller's stream. No `wait` follows.
@@ -54,7 +54,7 @@ def _groups(probe: Probe, distributed: Any) -> None:
     def leaving(args: Args, kwargs: Kwargs) -> None:
         # Called from `finally` after a crash, this makes the peers fail, perhaps long before this
         # process ends. So the failure is dated now, which keeps it the first.
-        ending.failing(sys.exc_info()[1])
+        account.failing(sys.exc_info()[1])
 
     if distributed.is_available():
         c10d = distributed.distributed_c10d

@@ -1,4 +1,4 @@
-"""What this process knows of its own end before it comes. Nothing here raises or blocks."""
+"""This process's own account of its end, before it comes. Nothing here raises or blocks."""
 
 import re
 from collections.abc import Callable, Iterator

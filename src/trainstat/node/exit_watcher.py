@@ -27,7 +27,7 @@ class _Watched(Struct):
     kills: int | None  # those that the process is known to have survived
 
 
-class Statuses:
+class ExitWatcher:
     def __init__(self) -> None:
         self._watched: dict[Process, _Watched] = {}
         self._ended: dict[Process, Ending | None] = {}  # None if it could not be watched
