@@ -7,12 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-import trainstat.exporter
+import trainstat.lifetime
 import trainstat.store.store
 from tests.support import free_port
 from tests.support.jobs import Jobs
 from trainstat.runtime import clock as real_clock
-from trainstat.tracking import aside
 
 _OUTSIDE = ("TRAINSTAT_", "OTEL_", "SLURM_", "OMPI_", "TORCHELASTIC_", "RANK", "WORLD_SIZE")
 _OUTSIDE += ("PMI", "MV2_", "NODE_RANK", "LOCAL_RANK", "_TRAINSTAT_")
@@ -28,12 +27,11 @@ def port(monkeypatch, tmp_path_factory):
     """Give each test, and the processes it starts, a port and a node directory of its own."""
     for variable in [name for name in os.environ if name.startswith(_OUTSIDE)]:
         monkeypatch.delenv(variable)
-    aside.stretches.set(())  # an earlier test may have timed them by another clock
     port = free_port()
     monkeypatch.setenv("TRAINSTAT_PORT", str(port))
     monkeypatch.setenv("TRAINSTAT_DIR", str(parent := tmp_path_factory.mktemp("node")))
     yield port
-    trainstat.exporter.close_all([*trainstat.exporter._running.values()], "finished")
+    trainstat.lifetime.end_all("finished")
     trainstat.store.store.DEFAULT.clear()
     shutil.rmtree(parent, ignore_errors=True)  # with nobody lingering, an on-demand server leaves
 

@@ -5,19 +5,19 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from trainstat import catalog
+from trainstat.fold.events import Counted, Removed
 from trainstat.model.labels import as_label
 from trainstat.runtime import config
 from trainstat.stats import Stats, as_count
 from trainstat.store import store
 from trainstat.store.store import RANK, Store
 from trainstat.store.watchers import Source
-from trainstat.tracking import loader
+from trainstat.tracking import loader, threads
 from trainstat.tracking.counts import Count
+from trainstat.tracking.log import Log
 from trainstat.tracking.phases import Phase, Phases
 from trainstat.tracking.scalars import Scalars
-from trainstat.tracking.stopwatch import CountedSteps
 from trainstat.tracking.tensors import is_being_compiled
-from trainstat.tracking.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Registry:
         """Drop every series and watcher of `name`."""
         name = as_label(name, "name")
         self._store.remove(name)
-        self._store.part(CountedSteps).forget(name)
+        self._store.part(Log).note(Removed, name)
         self._store.part(Scalars).forget(name)
 
     def track(
@@ -92,7 +92,9 @@ class Registry:
         """Count a step that has just ended. Its duration is the time since the previous call."""
         samples = as_count(samples, "samples")
         tokens = None if tokens is None else as_count(tokens, "tokens")
-        self._store.part(CountedSteps).step(as_label(name, "name"), samples, tokens)
+        name, log = as_label(name, "name"), self._store.part(Log)
+        if log.admits(name):
+            log.progress(Counted, name, samples, tokens, threads.task())
 
     def phase(self, name: str) -> Phase:
         """Count the time in a `with` block, or in a decorated function, as this phase."""
@@ -112,10 +114,7 @@ class Registry:
     def progress(self, step: int, total: int | None = None, name: str = "default") -> None:
         """State the job's own step count, and the count at which it means to end."""
         if not is_being_compiled():
-            scalars = self._store.part(Scalars)
-            if scalars.progress(step, total, name) and self._store.admit(name):
-                scalars.users_progress.add(name)
-            self._store.part(Timeline).note_progress()
+            self._store.part(Scalars).progress(step, total, name)
 
     def ranks_per_sample(self, count: int) -> None:
         """State how many ranks are handed the same samples as this one, itself included.

@@ -14,11 +14,11 @@ from tests.support import ROOT
 from trainstat import catalog
 from trainstat.cli import main
 from trainstat.model.finding import Cause
+from trainstat.model.phases import PHASES
 from trainstat.model.status import Status
 from trainstat.model.summary import Summary
 from trainstat.outputs.http import HEALTH_PATH
 from trainstat.outputs.routes import routes
-from trainstat.tracking.timeline import PHASES
 
 MODULES = ["", ".integrations.torch", ".integrations.lightning", ".integrations.transformers"]
 PINNED = ROOT / "tests/surface.txt"

@@ -68,7 +68,7 @@ def test_counts_accumulated_and_uneven_batches_and_evaluation_apart(trainer, war
 
 
 def test_a_hook_that_fails_costs_one_warning_and_not_the_job(trainer, monkeypatch, warnings):
-    monkeypatch.setattr(TrainstatCallback, "_progress", None)
+    monkeypatch.setattr("trainstat.integrations.transformers.Stated", None)
     assert trainer(TrainstatCallback()).train().global_step == 12
     assert (loop("train")["samples"], len(warnings())) == (44, 1)
 

@@ -18,7 +18,7 @@ def export(port):
         for each, text in zip(inputs, texts, strict=True):
             each.take(events(text), "log")
             each.publish()
-            assert all(rank.exporter.flush(30) for rank in each._ranks.values())
+            assert all(rank.lifetime.flush(30) for rank in each._ranks.values())
         return wait_for(lambda: scrape(port))
 
     yield run

@@ -1,12 +1,11 @@
 """How each kind of recorded item folds into metrics."""
 
 from trainstat import stats
-from trainstat.adapters import freezing, gc, loop, optimization, pool, profiling, scalars, updates
+from trainstat.adapters import freezing, gc, optimization, pool, profiling, scalars, updates
 from trainstat.adapters.adapter import Adapter
 
 # Where two of these give one gauge under one name, the later one's value is shown.
 ADAPTERS: dict[type | str, Adapter] = {
-    "loop": Adapter(loop.fold, loop.read, batch_size=1024),
     "scalars": Adapter(scalars.fold),
     "update": Adapter(updates.fold),
     stats.MemoryPoolStats: Adapter(pool.fold),

@@ -14,6 +14,4 @@ class Adapter(Struct, frozen=True):
     # (items, memo) -> (changes, new memo). The memo starts as None. A fold may be run twice or
     # abandoned, so it must change neither argument.
     fold: Callable[[list[Any], Any], tuple[Changes, Any]]
-    # memo -> the gauges that depend on when they are read
-    read: Callable[[Any], Changes] | None = None
     batch_size: int = 256

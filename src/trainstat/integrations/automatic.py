@@ -11,10 +11,10 @@ import torch
 
 from trainstat import exporter
 from trainstat.integrations.lightning_hooks import Hooks
+from trainstat.integrations.torch.around.frameworks import LIGHTNING
 from trainstat.integrations.torch.monitor import Monitor
-from trainstat.integrations.torch.patching import RAISED, Args, Kwargs, Probe
-from trainstat.integrations.torch.probes import declare
-from trainstat.integrations.torch.sites.frameworks import LIGHTNING
+from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
+from trainstat.integrations.torch.patching.probes import declare
 from trainstat.registry import registry_of
 from trainstat.runtime import config, process
 from trainstat.store.store import DEFAULT, Store
@@ -35,7 +35,8 @@ def install() -> None:
 def _measure(store: Store) -> None:
     global _monitor
     _monitor = store.part(Monitor)
-    _monitor.finder.automatic, _monitor.on_training = True, _become_rank
+    _monitor.find_loops()
+    _monitor.await_training(_become_rank)
 
 
 def _follow(store: Store) -> None:
@@ -43,14 +44,14 @@ def _follow(store: Store) -> None:
     if _monitor and _monitor.alive() and _monitor.store is not store:
         if _monitor.store is not DEFAULT or exporter.is_started(DEFAULT):
             return  # a second exporter beside the first
-        _monitor.finder.stop_counting()
+        _monitor.find_loops(False)
     _measure(store)
 
 
 def _become_rank() -> None:
     assert _monitor
     if process.is_importing_script():
-        _monitor.on_training = _become_rank
+        _monitor.await_training(_become_rank)
     elif torch.utils.data.get_worker_info() is None:
         exporter.start_automatically()
         _monitor.wake()
@@ -64,7 +65,7 @@ def _lightning(probe: Probe, package: Any) -> None:
         if not (_monitor and _monitor.alive()):
             return None
         callback = kind(registry=registry_of(_monitor.store))
-        callback._stand_in(_monitor.finder)
+        callback._stands_in = True
         trainer.callbacks.insert(0, callback)
         return trainer, callback
 
@@ -87,7 +88,7 @@ def _transformers(probe: Probe, module: Any) -> None:
         if any(isinstance(callback, TrainstatCallback) for callback in callbacks):
             return None
         callback = TrainstatCallback(registry=registry_of(_monitor.store))
-        callback._stand_in(_monitor.finder)
+        callback._stands_in = True
         callbacks.insert(0, callback)
         return callbacks, callback
 

@@ -1,17 +1,15 @@
 """What the Lightning and Transformers callbacks share."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from trainstat.integrations.torch.finder import LoopFinder
+from trainstat.fold.events import Began, Closed, Epoch, Event
 from trainstat.integrations.torch.monitor import Monitor
 from trainstat.registry import Registry, store_of
 from trainstat.runtime import clock, process
-from trainstat.store.store import Store
 from trainstat.tracking.counts import Count, Counts
-from trainstat.tracking.stopwatch import Stopwatch
-from trainstat.tracking.timeline import Timeline
+from trainstat.tracking.threads import serials
 
 Kind = TypeVar("Kind", bound="type[LoopCallback]")
 
@@ -19,30 +17,19 @@ Kind = TypeVar("Kind", bound="type[LoopCallback]")
 class LoopCallback:
     """Every member is private, since users' subclasses and the frameworks share this namespace."""
 
-    def __init__(
-        self,
-        loops: Iterable[str],
-        samples: Count[Any],
-        tokens: Count[Any],
-        registry: Registry | None,
-    ) -> None:
+    def __init__(self, samples: Count[Any], tokens: Count[Any], registry: Registry | None) -> None:
         self._store = store_of(registry)
         self._anew = functools.partial(
             type(self), samples=samples, tokens=tokens, registry=registry
         )
         self._counts = Counts(self._store, "TrainstatCallback", samples, tokens)
-        self._loops = {name: Loop(self._store, name) for name in loops}
+        self._epochs: dict[str, Epoch] = {}  # the open ones, by loop
         self._monitor: Monitor | None = None
+        # True if trainstat has added it. Then it gives way to what the program measures itself.
         self._stands_in = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._anew, ()  # for spawned ranks and hyperparameter searches
-
-    def _stand_in(self, finder: LoopFinder) -> None:
-        """Measure on behalf of a program that did not ask, and give way to what it does itself."""
-        self._stands_in = True
-        for name, loop in self._loops.items():
-            loop.wanted = functools.partial(finder.may_count, name)
 
     def _find_monitor(self) -> Monitor | None:
         self._monitor = Monitor.of(self._store)
@@ -50,9 +37,31 @@ class LoopCallback:
             self._monitor.wake()
         return self._monitor
 
-    def _progress(self, step: int, planned: int | None) -> None:
-        if self._monitor and "train" not in self._monitor.scalars.users_progress:
-            self._monitor.scalars.progress(step, planned, "train")
+    def _record(self, kind: Callable[..., Event], *fields: object) -> None:
+        if self._monitor:
+            self._monitor.log.progress(kind, *fields)
+
+    # Frameworks skip calls, on resuming for one, so these are accepted in any order.
+
+    def _begin(self, name: str) -> None:
+        if self._monitor and name not in self._epochs:
+            epoch = Epoch(next(serials), clock.monotonic(), name=name, stands_in=self._stands_in)
+            self._epochs[name] = epoch
+            self._record(Began, epoch)
+
+    def _in_epoch(self, name: str, kind: Callable[..., Event], *fields: object) -> None:
+        if epoch := self._epochs.get(name):
+            self._record(kind, epoch, *fields)
+
+    def _end(self, name: str, *, whole: bool) -> None:
+        self._in_epoch(name, Closed, whole)
+        self._epochs.pop(name, None)
+
+    def _give_back(self) -> None:
+        for name in reversed([*self._epochs]):
+            self._end(name, whole=False)
+        if self._monitor:
+            self._monitor.take_back()
 
 
 def hooks_never_raise(kind: Kind) -> Kind:
@@ -78,38 +87,3 @@ def _guarded(hook: Callable[..., None]) -> Callable[..., None]:
             )
 
     return guarded
-
-
-class Loop:
-    """One named loop. Frameworks skip calls, on resuming for one, so any order is accepted."""
-
-    def __init__(self, store: Store, name: str) -> None:
-        self._store, self._name = store, name
-        self._stopwatch: Stopwatch | None = None
-        # For a callback that trainstat added: false once the program measures this loop itself.
-        self.wanted: Callable[[], bool] = lambda: True
-
-    def begin(self) -> None:
-        if self._stopwatch is None and self.wanted():
-            self._stopwatch = Stopwatch(self._store, self._name, clock.monotonic())
-            self._stopwatch.timeline.end_startup()
-
-    def waited(self) -> float | None:
-        """The time spent drawing batches since the previous call."""
-        return self._store.part(Timeline).take_wait()
-
-    def batch(self, samples: int | None, tokens: int | None, waited: float | None) -> None:
-        self.end_step()
-        if not self.wanted():
-            self._stopwatch = None
-        if self._stopwatch is not None:
-            self._stopwatch.batch(samples, tokens, waited)
-
-    def end_step(self) -> None:
-        if self._stopwatch is not None:
-            self._stopwatch.end_step(clock.monotonic())
-
-    def end(self, *, whole: bool) -> None:
-        stopwatch, self._stopwatch = self._stopwatch, None
-        if stopwatch is not None:
-            stopwatch.end(whole=whole)

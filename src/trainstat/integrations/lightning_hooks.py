@@ -4,14 +4,15 @@ import inspect
 import math
 from typing import Any
 
+from trainstat.fold.events import Claimed, Drew, Stated, Stepped
 from trainstat.integrations.callbacks import LoopCallback, hooks_never_raise
-from trainstat.integrations.torch.monitor import Monitor
-from trainstat.integrations.torch.updates import learning_rate
+from trainstat.integrations.torch.patching import probes
+from trainstat.model.phases import EVALUATION
 from trainstat.registry import Registry
 from trainstat.runtime import account
 from trainstat.tracking.batch_size import BatchSize
 from trainstat.tracking.counts import Count
-from trainstat.tracking.timeline import EVALUATION
+from trainstat.tracking.threads import local
 
 _STEPS = {
     "train": "training_step",
@@ -30,7 +31,7 @@ class Hooks(LoopCallback):
         tokens: Count[Any] = None,
         registry: Registry | None = None,
     ) -> None:
-        super().__init__(_STEPS, samples, tokens, registry)
+        super().__init__(samples, tokens, registry)
         self._sizes: dict[str, BatchSize] = {}
         self._unseen: set[str] = set()
         self._passed_on: dict[str, object] = {}
@@ -59,34 +60,38 @@ class Hooks(LoopCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._drive(trainer)  # again, in case the module's `setup` started an exporter
-        self._begin("train", trainer.train_dataloader)  # a resumed epoch has no start of its own
+        self._begin_over(
+            "train", trainer.train_dataloader
+        )  # a resumed epoch has no start of its own
         self._from_the_start = False
         if self._monitor:
-            self._monitor.forward_times.watch(pl_module, "train")
+            self._monitor.watch(pl_module, "train")
             self._report_progress(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._pass_on_logged(trainer, "train")
-        self._begin("train", trainer.train_dataloader)
+        self._begin_over("train", trainer.train_dataloader)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._from_the_start |= batch_idx == 0
         self._epoch_steps = batch_idx + 1
-        self._accumulation = trainer.accumulate_grad_batches
+        if self._monitor and self._accumulation != trainer.accumulate_grad_batches:
+            self._accumulation = trainer.accumulate_grad_batches  # it divides each loss by this
+            self._monitor.leave_to_framework(self._accumulation)
         self._pass_on_logged(trainer, "train")
         self._batch("train", batch)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        self._loops["train"].end_step()
+        self._in_epoch("train", Stepped)
         self._report_progress(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._pass_on_logged(trainer, "train")
         # `max_steps` can cut an epoch short, and `limit_train_batches` makes a short one whole.
         exhausted = trainer.is_last_batch or self._epoch_steps == trainer.num_training_batches
-        self._loops["train"].end(whole=exhausted and self._from_the_start)
+        self._end("train", whole=exhausted and self._from_the_start)
         self._from_the_start = False
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -96,7 +101,7 @@ class Hooks(LoopCallback):
         self._pass_on_logged(trainer, "train")
         self._evaluate(True)
         if not trainer.sanity_checking:
-            self._begin("eval", trainer.val_dataloaders)
+            self._begin_over("eval", trainer.val_dataloaders)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -104,16 +109,16 @@ class Hooks(LoopCallback):
         self._batch("eval", batch)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        self._loops["eval"].end_step()
+        self._in_epoch("eval", Stepped)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._end("eval")
+        self._evaluated("eval")
         if not trainer.sanity_checking:
             self._pass_on_logged(trainer, "eval")
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         self._evaluate(True)
-        self._begin("test", trainer.test_dataloaders)
+        self._begin_over("test", trainer.test_dataloaders)
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -121,15 +126,15 @@ class Hooks(LoopCallback):
         self._batch("test", batch)
 
     def on_test_batch_end(self, *_: Any, **__: Any) -> None:
-        self._loops["test"].end_step()
+        self._in_epoch("test", Stepped)
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
-        self._end("test")
+        self._evaluated("test")
         self._pass_on_logged(trainer, "test")
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         self._evaluate(True)
-        self._begin("predict", trainer.predict_dataloaders)
+        self._begin_over("predict", trainer.predict_dataloaders)
 
     def on_predict_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -137,40 +142,36 @@ class Hooks(LoopCallback):
         self._batch("predict", batch)
 
     def on_predict_batch_end(self, *_: Any, **__: Any) -> None:
-        self._loops["predict"].end_step()
+        self._in_epoch("predict", Stepped)
 
     def on_predict_end(self, *_: Any) -> None:
-        self._end("predict")
+        self._evaluated("predict")
 
     def _drive(self, trainer: Any) -> None:
         if self._stands_in and sum(isinstance(other, Hooks) for other in trainer.callbacks) > 1:
             return
         if monitor := self._find_monitor():
-            monitor.drive(_Learning(self, monitor))
+            self._accumulation = 1
+            monitor.leave_to_framework()
 
-    def _begin(self, name: str, loader: object) -> None:
-        if self._monitor:
-            self._sizes[name] = BatchSize.of_loader(loader)
-            self._loops[name].begin()
+    def _begin_over(self, name: str, loader: object) -> None:
+        self._sizes[name] = BatchSize.of_loader(loader)
+        self._begin(name)
 
     def _batch(self, name: str, batch: object) -> None:
-        if self._monitor:
-            loop = self._loops[name]
-            waited = loop.waited()  # also in the sanity check, whose wait is no other loop's
-            if name in self._unseen:
-                loop.batch(None, None, None)
-            elif name in self._sizes:
-                loop.batch(*self._counts.of(batch, self._sizes[name]), waited)
+        if name in self._unseen:
+            self._in_epoch(name, Drew, None, None, False)
+        elif name in self._epochs:
+            self._in_epoch(name, Drew, *self._counts.of(batch, self._sizes[name]))
 
-    def _end(self, name: str) -> None:
-        self._loops[name].end(whole=True)
+    def _evaluated(self, name: str) -> None:
+        self._end(name, whole=True)
         self._evaluate(False)
 
     def _evaluate(self, evaluating: bool) -> None:
         if self._monitor and evaluating != self._evaluating:
             self._evaluating = evaluating
-            timeline = self._monitor.timeline
-            (timeline.enter if evaluating else timeline.leave)(EVALUATION)
+            (probes.enter if evaluating else probes.leave)(local.thread, EVALUATION)
 
     def _report_progress(self, trainer: Any) -> None:
         if self._monitor:
@@ -179,7 +180,7 @@ class Hooks(LoopCallback):
             if len(trainer.optimizers) == 1 and trainer.max_epochs is not None:
                 planned = trainer.estimated_stepping_batches
             known = planned is not None and 0 <= planned < math.inf
-            self._progress(trainer.global_step, planned if known else None)
+            self._record(Stated, trainer.global_step, planned if known else None)
 
     def _pass_on_logged(self, trainer: Any, name: str) -> None:
         """Reads Lightning's own table: `callback_metrics` would compute, and so wait for others."""
@@ -188,31 +189,12 @@ class Hooks(LoopCallback):
         for key, value in getattr(trainer._logger_connector, "_callback_metrics", {}).items():
             if self._passed_on.get(key) is not value:
                 self._passed_on[key] = value
+                if name == "train" and key in ("lr", "grad_norm"):
+                    self._record(Claimed, name, key)
                 if (name, key) != ("train", "loss"):  # that is taken from the backward pass
                     self._monitor.scalars.put(name, key, value)
 
     def _finish(self) -> None:
-        for loop in reversed(self._loops.values()):
-            loop.end(whole=False)
+        self._give_back()
         self._evaluate(False)
         self._passed_on.clear()
-        if self._monitor:
-            self._monitor.drive(None)
-
-
-class _Learning:
-    """Takes the loss, the learning rate and the gradient norm from the probes."""
-
-    def __init__(self, hooks: Hooks, monitor: Monitor) -> None:
-        self._hooks, self._scalars = hooks, monitor.scalars
-
-    def backward(self, loss: Any) -> None:
-        if loss is not None:  # Lightning has divided it among the accumulated batches
-            self._scalars.put("train", "loss", loss, scale=self._hooks._accumulation)
-
-    def updated(self, optimizer: Any) -> None:
-        if (rate := learning_rate(optimizer)) is not None:
-            self._scalars.put("train", "lr", rate)
-
-    def clipped(self, norm: Any) -> None:
-        self._scalars.put("train", "grad_norm", norm)

@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from trainstat.exporter import Exporter, close_each, start_for
 from trainstat.launch.epochs import Profiler
+from trainstat.lifetime import Lifetime, end_each
 from trainstat.model.ending import Ending, State, of_status
 from trainstat.model.labels import MAX_LENGTH
 from trainstat.node import directory, network, notes
@@ -25,7 +25,7 @@ class _Rank:
     def __init__(self) -> None:
         self.registry = Registry()
         self.store = store_of(self.registry)
-        self.exporter: Exporter | None = None
+        self.lifetime: Lifetime | None = None
         self.used = False
         self._profilers: dict[str, Profiler] = {}
 
@@ -98,10 +98,10 @@ class Ranks:
     def publish(self) -> None:
         """Start exporting the ranks that are new."""
         for label, rank in self._ranks.items():
-            if rank.exporter is None:
+            if rank.lifetime is None and not config.disabled():
                 subject = Printed(self._setup.roster, prefixed=rank is not self._plain)
                 settings = {**self._setup.settings, "rank": label}
-                rank.exporter = start_for(subject, rank.store, settings)
+                rank.lifetime = Lifetime(rank.store, settings, subject)
 
     def program_ended(self, pid: int, status: int) -> None:
         """Take the status of the program that we started, and pass it to that process's rank."""
@@ -124,9 +124,7 @@ class Ranks:
         ending = self._ending or Ending(state, "unknown")
         if ending.state == "died" and shown != [self._plain]:
             ending = Ending("died", "unknown")  # a launcher's failure is not each rank's own
-        close_each(
-            [(r.exporter, ending if r in shown else "finished") for r in ranks if r.exporter]
-        )
+        end_each([(r.lifetime, ending if r in shown else "finished") for r in ranks if r.lifetime])
 
     def _rank_of(self, source: str) -> _Rank | None:
         if rank := self._by_source.get(source):

@@ -22,6 +22,14 @@ class Point(Struct, frozen=True, array_like=True):
     value: float
 
 
+class Word(Struct, frozen=True):
+    """Where the node's server can read the training thread's phase for itself."""
+
+    descriptor: int
+    offset: int
+    progress: float  # the time in it at the snapshot's last progress, by the rank's own clock
+
+
 class Activity(Struct, frozen=True, omit_defaults=True):
     """What a rank's training thread is doing: the facts that findings need and no metric holds."""
 
@@ -33,6 +41,7 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     stack: Stack | None = None
     working: bool = False  # the thread keeps moving through its code, or reads or writes much
     node_ranks: int | None = None  # how many its launcher has started on this node
+    word: Word | None = None
 
 
 class Snapshot(Struct, frozen=True):

@@ -16,6 +16,7 @@ from trainstat.model.snapshot import Series, Snapshot
 from trainstat.node import directory, notes, parts
 from trainstat.node.exit_watcher import ExitWatcher
 from trainstat.node.locks import Lock, is_held
+from trainstat.node.stand_in import StandIn
 from trainstat.runtime import threads
 from trainstat.store.faults import log
 
@@ -53,7 +54,7 @@ class Reader:
         self._files: dict[str, _File] = {}
         self.skipped = 0
         self._scanning = threads.Lock()
-        self._exits = ExitWatcher()
+        self._exits, self._stand_in = ExitWatcher(), StandIn()
         self._closed = False
 
     def series(self) -> Iterator[Series]:
@@ -97,6 +98,8 @@ class Reader:
                     for name in new:
                         (self._directory / name).unlink(missing_ok=True)
         self._exits.watch(())
+        with self._scanning:
+            self._stand_in.keep(())
 
     def close(self) -> None:
         self._closed = True
@@ -131,7 +134,9 @@ class Reader:
                 file.lost_at = file.lost_at or (now if recent else None)
                 file.live = running and stem not in locks and recent
         snapshots = (file.snapshot for file in self._files.values())
-        self._exits.watch(s.process for s in snapshots if s and s.process and not self._closed)
+        processes = [s.process for s in snapshots if s and s.process and not self._closed]
+        self._exits.watch(processes)
+        self._stand_in.keep(processes)
         self._exits.wait(0)
         return [self._as_shown(file) for file in self._files.values()]
 
@@ -141,6 +146,8 @@ class Reader:
             return file
         if snapshot.shown_as:
             snapshot = replace(snapshot, identity=snapshot.shown_as, shown_as=None)
+        if snapshot.state == "running" and not self._closed:
+            snapshot = self._stand_in.speak_for(snapshot, is_alive=file.live)
         if file.live:
             ended = snapshot.ending
         elif snapshot.state == "running" or snapshot.process:

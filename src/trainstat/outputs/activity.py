@@ -3,13 +3,18 @@
 import builtins
 import os
 import sys
+import threading
 from collections import deque
 
-from trainstat.model.snapshot import Activity
+from msgspec.structs import replace
+
+from trainstat.model.phases import OTHER, STARTUP
+from trainstat.model.snapshot import Activity, Word
 from trainstat.model.stack import Stack
-from trainstat.runtime import clock, procfs, stacks
+from trainstat.runtime import clock, procfs, stacks, words
 from trainstat.store.store import Store
-from trainstat.tracking.timeline import OTHER, STARTUP, Timeline
+from trainstat.tracking.log import Log
+from trainstat.tracking.threads import Thread
 
 _FIRST_LOOK_SECONDS = 5.0  # without progress, before the first stack is taken
 _LOOK_SECONDS = 1.9
@@ -22,34 +27,39 @@ class Activities:
     """Use it from one thread at a time."""
 
     def __init__(self, store: Store) -> None:
+        words.share()
         self._store = store
         self._looks: deque[tuple[Stack | None, int]] = deque(maxlen=_LOOKS)
         self._looked = self._stalled_since = 0.0
 
     def read(self, *, ended: bool) -> Activity:
         pytorch = "torch" in sys.modules
-        timeline: Timeline | None = self._store.parts.get(Timeline)
-        if ended or timeline is None:
+        log: Log | None = self._store.parts.get(Log)
+        if ended or log is None or not log.state().is_watched:
             return Activity(pytorch=pytorch)
         interactive = hasattr(sys, "ps1") or hasattr(builtins, "__IPYTHON__")
-        phase, since = timeline.phase, timeline.since
+        timeline, thread = log.state().timeline, log.trainer()
+        phase, since, word = timeline.phase, timeline.progress, None
+        if thread and thread.word and words.shared and words.shared.is_ours():
+            word = Word(words.shared.fileno(), thread.word, since)
+        activity = Activity(phase, pytorch, interactive, log.pipelined, word=word)
         at_prompt = interactive and phase in (STARTUP, OTHER)
         if at_prompt or clock.monotonic() - since < _FIRST_LOOK_SECONDS:
-            return Activity(phase, pytorch, interactive, timeline.pipelined)
-        self._look(timeline, since)
+            return activity
+        self._look(thread or threading.main_thread(), since)
         stack, moved = self._looks[-1]
         places = {stack for stack, _ in self._looks}
         working = len(places) >= _PLACES or moved - self._looks[0][1] >= _BYTES
         local = os.environ.get("LOCAL_WORLD_SIZE", "")[:9]
         node_ranks = int(local) if local.isdecimal() else None
-        return Activity(phase, pytorch, interactive, timeline.pipelined, stack, working, node_ranks)
+        return replace(activity, stack=stack, working=working, node_ranks=node_ranks)
 
-    def _look(self, timeline: Timeline, since: float) -> None:
+    def _look(self, thread: Thread | threading.Thread, since: float) -> None:
         if since != self._stalled_since:
             self._stalled_since = since
             self._looks.clear()
         if not self._looks or clock.monotonic() - self._looked >= _LOOK_SECONDS:
-            self._looked, thread = clock.monotonic(), timeline.thread
+            self._looked = clock.monotonic()
             self._looks.append((stacks.of_thread(thread.ident), _bytes_moved(thread.native_id)))
 
 

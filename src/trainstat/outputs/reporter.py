@@ -118,7 +118,7 @@ class Reporter:
 
     def _read(self, ending: Ending | None) -> _Reading:
         names: dict[str, dict[str, float | Histogram]] = {}
-        samples = []
+        samples, time = [], clock.wall()  # first: a job that holds the GIL can stop us anywhere
         for name, values in self.store.read().items():
             if ending and catalog.ACTIVE in values:
                 values[catalog.ACTIVE] = 0
@@ -133,4 +133,4 @@ class Reporter:
                     others = iter(key.labels if isinstance(key, Labelled) else ())
                     labels = {n: name if n == "name" else next(others) for n in metric.labels}
                     samples.append(Point(metric.name, labels, value))
-        return _Reading(clock.wall(), names, self.faults.totals(), tuple(samples), ending)
+        return _Reading(time, names, self.faults.totals(), tuple(samples), ending)

@@ -31,11 +31,11 @@ class Channel:
 
     __slots__ = ("_adapter", "_commit", "_reported", "append", "items", "limit")
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, memo: Any = None) -> None:
         self._adapter = adapter
         self._reported = 0
         self.limit = adapter.batch_size
-        self.items: list[Any] = [_State({}, None)]
+        self.items: list[Any] = [_State({}, memo)]
         # Quicker than `add`, but it never folds: for callers whose next item goes through `add`.
         self.append = self.items.append
         self._commit = nullcontext() if _HAS_GIL else RLock()
@@ -47,13 +47,14 @@ class Channel:
             self.fold()
 
     def read(self) -> Values:
+        return self.committed().values
+
+    def committed(self) -> _State:
         # Only committed states are shown. Floats summed in other batches can differ in the last
         # bit, and to Prometheus the smallest fall is a counter reset.
         while (state := self.fold()) is None:
             pass
-        if self._adapter.read is None or state.memo is None:
-            return state.values
-        return apply(state.values, self._adapter.read(state.memo))
+        return state
 
     def problems(self) -> list[str]:
         """One message for each item that was dropped since the previous call."""

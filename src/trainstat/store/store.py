@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from trainstat.adapters import ADAPTERS
 from trainstat.adapters.adapter import Adapter
 from trainstat.model.labels import as_label
-from trainstat.model.values import Changes, Values, apply, merge
+from trainstat.model.values import Changes, Values, merge
 from trainstat.runtime import clock, process
 from trainstat.stats import Stats
 from trainstat.store.channel import Channel
@@ -37,6 +37,10 @@ class Store:
     def __init__(self) -> None:
         self._reset()
         _stores.add(self)
+
+    @staticmethod
+    def all() -> list["Store"]:
+        return [*_stores]
 
     def record(self, stats: Stats, name: str) -> None:
         for kind in type(stats).__mro__:
@@ -91,22 +95,22 @@ class Store:
                 key="name_limit",
             )
         names: dict[str, Values] = {}
+        for source in self.sources:
+            for name, values in source().items():
+                merge(names.setdefault(name, {}), values)
         for channels in self.channels.values():
             for name, channel in {**channels}.items():  # not `copy`: see `Channel.fold`
                 merge(names.setdefault(name, {}), channel.read())
                 for problem in channel.problems():
                     message = f"dropped a value of {name!r} that cannot be counted: {problem}"
                     self.faults.report("internal", message, key=("dropped", name))
-        for source in self.sources:
-            name, changes = source()
-            merge(names.setdefault(name, {}), apply({}, changes))
         return names
 
-    def refresh(self) -> None:
+    def refresh(self, *, final: bool = False) -> None:
         """For `flush` and `close`, which the program calls on a thread that may use its devices."""
-        for refresher in self.refreshers:
+        for refresher in reversed(self.refreshers):
             try:
-                refresher()
+                refresher(final)
             except Exception as error:  # noqa: BLE001
                 self.faults.report("integration", f"cannot read the latest values: {error!r}")
 
@@ -138,10 +142,10 @@ class Store:
         self.watchers = Watchers(self.record, self.drop_gauges, self.faults)
         self.channels: dict[type | str, dict[str, Channel]] = {kind: {} for kind in ADAPTERS}
         self.parts = _Parts(self)
-        # Each gives a name, and values of it that are worked out when read. It must not block.
-        self.sources: list[Callable[[], tuple[str, Changes]]] = []
-        # Each records what can be read only on the training thread. See `refresh`.
-        self.refreshers: list[Callable[[], None]] = []
+        # Each gives values by name that are worked out when read. It must not block.
+        self.sources: list[Callable[[], dict[str, Values]]] = []
+        # Each records what can be read only on the training thread, the latest added first.
+        self.refreshers: list[Callable[[bool], object]] = []
         self.closers: list[Callable[[], None]] = []  # called once the store is cleared
         self._names: set[str] = set()
         self._refused = ""

@@ -23,6 +23,7 @@ class BatchSize:
         self.usual = usual if type(usual) is int else None
         # PyTorch's own collate function stacks every field along the first dimension.
         self._stacked = self.usual and getattr(collate, "__name__", "") == "default_collate"
+        self.unbatched = getattr(collate, "__name__", "") == "default_convert"
         self._reading: int | None = None  # which of `_readings` gave the usual size
 
     @classmethod
@@ -35,9 +36,13 @@ class BatchSize:
     def count(self, batch: Any) -> int:
         """The number of samples, or raise Ambiguous."""
         if self._stacked:
+            if type(batch) is list and (shape := getattr(batch[0], "shape", None)):
+                return int(shape[0])  # by far the commonest, and worth a path without calls
             return _stacked_size(batch)
         if (stated := _stated(batch)) is not None:
             return stated
+        if self.unbatched and _is_image(next(iter(_shapes(batch)), ())):
+            raise Ambiguous("it may be one image or a batch")
         if self.usual:
             # With a custom collate function, see which way of reading a full batch gives the
             # loader's batch size. A short batch, such as the last, is then read the same way.

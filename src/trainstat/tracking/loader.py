@@ -5,14 +5,17 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from trainstat.runtime import clock
+from msgspec.structs import replace
+
+from trainstat.fold.events import Asked, Closed, Entered, Epoch, Got, Left, Watching
+from trainstat.model.phases import DATA
 from trainstat.store.store import Store
-from trainstat.tracking import accelerate
+from trainstat.tracking import accelerate, threads
 from trainstat.tracking.batch_size import BatchSize
 from trainstat.tracking.counts import Count, Counts
+from trainstat.tracking.log import Log
 from trainstat.tracking.proxy import Proxy, class_for, special_methods
-from trainstat.tracking.stopwatch import Stopwatch
-from trainstat.tracking.timeline import TRACKED_DATA, Timeline
+from trainstat.tracking.threads import blame, local, serial_of, serials
 
 T = TypeVar("T")
 
@@ -26,7 +29,7 @@ def track(
     if not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
         raise TypeError(f"track() needs an iterable such as a data loader, not {source!r}")
     accelerate.follow_rebuilds()
-    store.part(Timeline)  # from now on the rank shows its start-up
+    store.part(Log).note(Watching)
     # A class of its own, so that a framework which calls `type(loader)(...)` gets a tracked one.
     members = {"_trainstat": _Tracking(store, source, name, samples, tokens)}
     base = _TrackedIterator if isinstance(source, Iterator) else Tracked
@@ -111,14 +114,17 @@ def _open_epoch(tracked: Tracked[T]) -> Iterator[T] | None:
 
 
 def _begin_epoch(tracking: _Tracking, source: Any) -> Iterator[Any]:
-    timeline = tracking.store.part(Timeline)
-    began = timeline.enter(TRACKED_DATA)
+    log, thread = tracking.store.part(Log), local.thread
+    log.add(Entered(began := thread.enter(DATA), thread.serial, DATA))
+    inside, thread.inside = thread.inside, DATA
     try:
         iterator = iter(source)  # where a DataLoader draws its seed and starts its workers
     finally:
-        set_up = timeline.leave(TRACKED_DATA) - began
+        thread.inside = inside
+        log.add(Left(made := thread.leave(DATA), thread.serial, DATA, False))
+    epoch = Epoch(0, made, made - began, serial_of(source), tracking.name, threads.task())
     kind = _SizedBatches if hasattr(type(iterator), "__len__") else _Batches
-    return kind(tracking, iterator, source, set_up)
+    return kind(tracking, iterator, BatchSize.of_loader(source), epoch)
 
 
 class _Batches:
@@ -128,12 +134,11 @@ class _Batches:
     """
 
     def __init__(
-        self, tracking: _Tracking, source: Iterator[Any], loader: object, set_up: float
+        self, tracking: _Tracking, source: Iterator[Any], size: BatchSize, epoch: Epoch
     ) -> None:
-        self._stopwatch: Stopwatch | None = None
-        self._tracking, self._source, self._set_up = tracking, source, set_up
-        self._loader, self._size = id(loader), BatchSize.of_loader(loader)
-        self._feed: Any = None
+        self._log: Log | None = None  # the one in which the epoch is open
+        self._tracking, self._source, self._size, self._epoch = tracking, source, size, epoch
+        self._is_whole = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -149,39 +154,46 @@ class _Batches:
         return self
 
     def __next__(self) -> Any:
-        stopwatch = self._stopwatch or self._begin()
-        if feed := self._feed:
-            feed.requested()
-        stopwatch.end_step(now := clock.monotonic())
+        tracking, thread = self._tracking, local.thread
+        log = tracking.store.parts[Log]
+        if log is not self._log and not self._open(log):
+            return next(self._source)
+        epoch, serial = self._epoch, thread.serial
+        log.append(Asked(thread.enter(DATA), serial, epoch))
+        inside, thread.inside = thread.inside, DATA
         try:
-            batch = stopwatch.timeline.draw(self._source, now)
-        except StopIteration:
-            self._end(whole=True)
+            batch = next(self._source)
+            samples, tokens = tracking.counts.of(batch, self._size)
+        except BaseException as error:
+            log.add(Left(thread.leave(DATA), serial, DATA, False))
+            blame(error, DATA)
+            if isinstance(error, StopIteration):
+                self._close(whole=self._is_whole)
             raise
-        waited = clock.monotonic() - stopwatch.started
-        samples, tokens = self._tracking.counts.of(batch, self._size)
-        stopwatch.batch(samples, tokens, waited)
-        if feed:
-            feed.fetched()
+        finally:
+            thread.inside = inside
+        log.add(Got(now := thread.leave(DATA), serial, epoch, samples, tokens))
+        if now >= log.next_poll:
+            log.poll(now)
         return batch
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():  # by then, our modules may have been emptied
-            self._end(whole=False)  # `break` drops the iterator
+            self._close(whole=False)  # `break` drops the iterator
 
-    def _begin(self) -> Stopwatch:
-        tracking, began = self._tracking, clock.monotonic() - self._set_up
-        listener = tracking.store.part(Timeline).listener
-        self._feed = listener and listener.tracked_feed(self._loader, began)
-        self._stopwatch = Stopwatch(tracking.store, tracking.name, began)
-        return self._stopwatch
+    def _open(self, log: Log) -> bool:
+        """Begin the epoch, or what is left of it after `close` has emptied the registry."""
+        if not log.admits(self._tracking.name):
+            return False
+        set_up = 0.0 if self._epoch.serial else self._epoch.set_up
+        self._epoch = replace(self._epoch, serial=next(serials), set_up=set_up)
+        self._is_whole, self._log = self._log is None, log
+        return True
 
-    def _end(self, *, whole: bool) -> None:
-        stopwatch, self._stopwatch = self._stopwatch, None
-        if stopwatch:
-            stopwatch.end(whole=whole)
-            if self._feed:
-                self._feed.ended(whole)
+    def _close(self, *, whole: bool) -> None:
+        log, self._log = self._log, None
+        if log:
+            log.note(Closed, self._epoch, whole)
 
 
 class _SizedBatches(_Batches):

@@ -4,10 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from trainstat.fold.events import Entered, Left
 from trainstat.model.labels import as_label
+from trainstat.model.phases import PHASES
 from trainstat.store.store import Store
+from trainstat.tracking.log import Log
 from trainstat.tracking.tensors import is_being_compiled
-from trainstat.tracking.timeline import PHASES, Timeline
+from trainstat.tracking.threads import blame, local
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,10 +24,14 @@ class Phase:
         self._store, self._name = store, name
 
     def __enter__(self) -> None:
-        self._store.parts[Timeline].enter(self._name)
+        thread, name = local.thread, self._name
+        self._store.parts[Log].add(Entered(thread.enter(name), thread.serial, name))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._store.parts[Timeline].leave(self._name)
+        thread, name = local.thread, self._name
+        self._store.parts[Log].add(Left(thread.leave(name), thread.serial, name))
+        if error is not None:
+            blame(error, name)
 
     def __call__(self, function: F) -> F:
         import inspect  # slow to import, and only a decorator needs it

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainstat import catalog
+from trainstat.fold.events import GLOBAL_STEP, Claimed, Progressed
 from trainstat.model.labels import as_label
 from trainstat.runtime import process
 from trainstat.stats import as_count
 from trainstat.store.store import Store
+from trainstat.tracking.log import Log
 from trainstat.tracking.tensors import TensorReader, is_tensor
 
 MAX_KEYS = 128  # for each name
@@ -21,11 +23,7 @@ class Scalars:
         # By name: the keys that `log` has checked, and where their values go.
         self._quick: dict[str, tuple[set[str], Callable[[object], None]]] = {}
         self._tensors = TensorReader()
-        # What the program reports itself, trainstat does not report for it.
-        self.users_keys: set[str] = set()
-        self.users_names: set[str] = set()
-        self.users_progress: set[str] = set()
-        store.refreshers.append(self.collect)
+        store.refreshers.append(lambda final: self.collect())
 
     def log(self, values: Mapping[str, Any], name: str) -> None:
         try:  # the usual case, in as few operations as possible: floats under known keys
@@ -44,47 +42,40 @@ class Scalars:
             return self._store.faults.report("integration", message, key="log")
         for key, value in items:
             if self.put(name, key, value) and not process.is_importing_script():
-                self.users_keys.add(key)
-                self.users_names.add(name)
                 add = self._store.channel("scalars", name).add
-                self._quick.setdefault(name, (set(), add))[0].add(key)
+                if key not in (known := self._quick.setdefault(name, (set(), add))[0]):
+                    known.add(key)
+                    self._store.part(Log).note(Claimed, name, key)
         return None
 
-    def put(self, name: str, key: Any, value: Any, scale: float = 1) -> bool:
+    def put(self, name: str, key: Any, value: Any) -> bool:
         """Record one value, and return whether it was usable."""
         try:
             if type(key) is not str or key not in self._keys.get(name, ()):
                 key = as_label(key, "its key")
                 if not self._admit(name, key):
                     return False
-            channel = self._store.channel("scalars", name)
-            if type(value) is float:
-                channel.add({key: value * scale})
-            else:
-                self.read(value, lambda number: channel.add({key: number * scale}))
-        except Exception as error:  # noqa: BLE001 (the value's own class may raise anything)
-            process.raise_if_from_signal_handler(error)
-            message = f"cannot log {key!r:.80}: {error}"
-            self._store.faults.report("integration", message, key=("log", repr(key)))
-            return False
-        return True
+        except (TypeError, ValueError) as error:
+            return self._refuse(key, error)
+        channel = self._store.channel("scalars", name)
+        return self.try_to_read(key, value, lambda number: channel.add({key: number}))
 
-    def read(self, value: Any, deliver: Callable[[float], None]) -> None:
+    def try_to_read(self, key: str, value: Any, deliver: Callable[[float], None]) -> bool:
         """Call `deliver` with the number in `value`, now or once it has arrived from a GPU."""
-        if type(value) is float:
-            deliver(value)
-        elif is_tensor(value):
-            self._tensors.read(value, deliver)
-        else:
+        try:
+            if is_tensor(value):
+                return self._tensors.read(value, deliver)
             deliver(_as_float(value))
+        except Exception as error:  # noqa: BLE001 (the value's own class may raise anything)
+            return self._refuse(key, error)
+        return True
 
     def collect(self) -> None:
         """Record the values that have arrived from a GPU."""
         self._tensors.collect()
 
-    def progress(self, step: Any, total: Any, name: Any) -> bool:
-        """Return whether anything was usable."""
-        changes = {}
+    def progress(self, step: Any, total: Any, name: Any) -> None:
+        changes, log = {}, self._store.part(Log)
         for metric, what, value in (
             (catalog.GLOBAL_STEP, "step", step),
             (catalog.PLANNED_STEPS, "total", total),
@@ -96,15 +87,20 @@ class Scalars:
             except (TypeError, ValueError) as error:
                 message = f"progress() cannot use its {what}: {error}"
                 self._store.faults.report("integration", message, key=("progress", what))
-        if changes:
+        if changes and log.admits(name):
             self._store.update(name, changes)
-        return bool(changes)
+            log.note(Claimed, name, GLOBAL_STEP)
+        log.progress(Progressed)
 
     def forget(self, name: str) -> None:
         self._keys.pop(name, None)
         self._quick.pop(name, None)
-        self.users_names.discard(name)
-        self.users_progress.discard(name)
+
+    def _refuse(self, key: object, error: Exception) -> bool:
+        process.raise_if_from_signal_handler(error)
+        message = f"cannot log {key!r:.80}: {error}"
+        self._store.faults.report("integration", message, key=("log", repr(key)))
+        return False
 
     def _admit(self, name: str, key: str) -> bool:
         if not self._store.admit(name):

@@ -31,8 +31,8 @@ class TensorReader:
         self._under_way: deque[tuple[Any, int, Any, Callable[[float], None]]] = deque()
         self._thread: int | None = None  # the last to send
 
-    def read(self, tensor: Any, deliver: Callable[[float], None]) -> None:
-        """Raises ValueError for a tensor that cannot be read so."""
+    def read(self, tensor: Any, deliver: Callable[[float], None]) -> bool:
+        """False if it has no value yet. Raises ValueError for one that cannot be read so."""
         torch = sys.modules["torch"]
         if type(tensor) is not torch.Tensor:
             tensor = _plain(torch, tensor)
@@ -40,10 +40,13 @@ class TensorReader:
             raise ValueError(f"it is a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
         if tensor.is_cpu:
             deliver(float(tensor.item()))
-        elif tensor.is_cuda:
-            self._send(torch, tensor, deliver)
-        else:
+        elif not tensor.is_cuda:
             raise ValueError(f"reading it would wait for the {tensor.device.type} device")
+        elif cuda_events.capturing():
+            return False  # the copy would become part of the graph
+        else:
+            self._send(torch, tensor, deliver)
+        return True
 
     def collect(self) -> None:
         """Deliver what has arrived. A query from another thread could spoil a graph capture."""
@@ -57,8 +60,6 @@ class TensorReader:
                 deliver(value)
 
     def _send(self, torch: Any, tensor: Any, deliver: Callable[[float], None]) -> None:
-        if cuda_events.capturing():
-            return  # the tensor has no value yet, and the copy would become part of the graph
         self._thread = get_ident()
         self.collect()
         if not _free_slots:

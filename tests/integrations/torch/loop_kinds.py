@@ -2,12 +2,15 @@
 (training samples, training steps, epochs, evaluation samples, updates of the weights).
 """
 
+import contextlib
 import itertools
 import queue
 import threading
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -257,7 +260,7 @@ def a_warm_up_whose_iterator_lives_on(job):
     job.epoch(itertools.islice(kept := iter(train), 3))
     job.epoch(train)
     next(kept)
-    return 34, 9, 0, None, 9
+    return 34, 9, 1, None, 9
 
 
 @kind
@@ -334,7 +337,7 @@ def no_loader(job):
             job.loss(synthetic()).backward()
         job.update()
         job.evaluate([synthetic(9)])
-    return 40, 8, 0, None, 4
+    return 40, 8, 0, 36, 4
 
 
 @kind
@@ -360,7 +363,7 @@ def no_loader_and_validation_with_gradients(job):
         job.step(synthetic())
         job.model.eval()
         job.loss(synthetic(100))
-    return 20, 4, 0, None, 4
+    return 20, 4, 0, 400, 4
 
 
 @kind
@@ -399,4 +402,218 @@ def a_gradient_penalty(job):
         (slope,) = torch.autograd.grad(job.model(x.requires_grad_()).sum(), x, create_graph=True)
         (job.loss((x, y)) + slope.norm()).backward()
         job.update()
+    return 22, 6, 1, None, 6
+
+
+@kind
+def batches_skipped_to_resume(job):
+    job.epoch(itertools.islice(loader(8002), 1995, None))
+    return 22, 6, 1, None, 6
+
+
+@kind
+def batches_filtered_out(job):
+    job.epoch(batch for index, batch in enumerate(loader()) if index % 2)
+    return 10, 3, 1, None, 3
+
+
+@kind
+def batches_drawn_for_statistics_and_then_no_loader(job):
+    list(itertools.islice(loader(800), 50))
+    job.epoch(synthetic() for _ in range(4))
+    return 20, 4, 0, None, 4
+
+
+@kind
+def a_window_of_batches_for_each_update(job):
+    batches = iter(loader())
+    while window := list(itertools.islice(batches, 3)):
+        for batch in window:
+            job.loss(batch).backward()
+        job.update()
+    return 22, 6, 1, None, 2
+
+
+@kind
+def two_batches_joined(job):
+    batches = iter(loader())
+    for first, second in zip(batches, batches, strict=True):
+        job.step([torch.cat(pair) for pair in zip(first, second, strict=True)])
+    return 22, 3, 1, None, 3
+
+
+@kind
+def a_gan_that_cycles(job):
+    critic = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(critic.parameters(), lr=0.01)
+    for _, real in itertools.islice(itertools.cycle(loader(8)), 7):
+        adversarial_step(job, critic, optimizer, real)
+    return 8, 7, 1, None, 7
+
+
+@kind
+def a_loader_of_single_samples(job):
+    job.epoch(DataLoader([(torch.randn(3), torch.randn(1))] * 7, batch_size=None))
+    return 7, 7, 1, None, 7
+
+
+@kind
+def a_loader_of_ready_batches(job):
+    job.epoch(DataLoader([synthetic()] * 7, batch_size=None))
+    return 35, 7, 1, None, 7
+
+
+@kind
+def pseudo_labels(job):
+    for _ in range(2):
+        for x, _ in loader():
+            with torch.no_grad():
+                target = job.model.eval()(x)
+            job.model.train()
+            job.step((x + 1, target))
+    return 44, 12, 2, None, 12
+
+
+@kind
+def an_attack_on_the_evaluated_model(job):
+    for _ in range(2):
+        job.epoch(loader())
+        job.model.eval()
+        for x, y in loader(7):
+            job.loss((x.requires_grad_(), y)).backward()
+        job.optimizer.zero_grad()
+        job.model.train()
+    return 44, 12, 2, 14, 12
+
+
+@kind
+def updates_skipped_for_a_bad_loss(job):
+    for index, batch in enumerate(loader()):
+        job.step(batch) if index < 2 else job.loss(batch)
+    return 22, 6, 1, None, 2
+
+
+@kind
+def evaluation_on_tensors_after_each_epoch(job):
+    for _ in range(2):
+        job.epoch(loader())
+        job.evaluate([synthetic(9), synthetic(4)])
+    return 44, 12, 2, 26, 12
+
+
+@kind
+def evaluation_on_the_training_iterator(job):
+    batches = iter(loader(24))
+    job.epoch(itertools.islice(batches, 2))
+    job.evaluate(itertools.islice(batches, 2))
+    job.epoch(batches)
+    return 16, 4, 1, 8, 4
+
+
+@kind
+def one_batch_many_times(job):
+    batch = next(kept := iter(loader()))
+    job.epoch([batch] * 30)
+    next(kept)
+    return 120, 30, 0, None, 30
+
+
+@kind
+def several_updates_on_each_batch(job):
+    for batch in loader():
+        job.epoch([batch] * 3)
+    return 22, 6, 1, None, 18
+
+
+@kind
+def a_sweep(job):
+    for trial in [job, Job(), Job()]:
+        trial.epoch(synthetic() for _ in range(4))
+    return 60, 12, 0, None, 12
+
+
+@kind
+def a_sweep_of_single_steps(job):
+    for trial in [job, *(Job() for _ in range(5))]:
+        trial.step(synthetic())
+    return 30, 6, 0, None, 6
+
+
+@kind
+def a_trainer_that_is_a_module(job):
+    class Trainer(nn.Module):
+        def forward(self, steps):
+            job.epoch(synthetic() for _ in range(steps))
+
+    (trainer := Trainer())(3)
+    trainer(2)
+    return 25, 5, 0, None, 5
+
+
+@kind
+def gradients_from_autograd_grad(job):
+    for batch in loader():
+        gradients = torch.autograd.grad(job.loss(batch), [*job.model.parameters()])
+        with torch.no_grad():
+            for weight, gradient in zip(job.model.parameters(), gradients, strict=True):
+                weight.sub_(0.01 * gradient)
+    return 22, 6, 1, None, 6
+
+
+@kind
+def updates_by_hand_with_accumulation(job):
+    for index in range(6):
+        job.loss(synthetic()).backward()
+        for weight in job.model.parameters() if index % 2 else ():
+            weight.data.add_(weight.grad, alpha=-0.01)
+    return 30, 6, 0, None, 3
+
+
+@kind
+def a_time_major_language_model(job):
+    class Language(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.recurrent = nn.Embedding(9, 3), nn.GRU(3, 3)
+
+        def forward(self, tokens):
+            return job.model(self.recurrent(self.embedding(tokens))[0])
+
+    model = Language()
+    for length in (8, 35, 35, 6):
+        model(torch.ones(length, 8, dtype=torch.long)).sum().backward()
+        job.update()
+    return 32, 4, 0, None, 4
+
+
+@kind
+def training_that_moves_to_another_thread(job):
+    job.epoch(loader())
+    thread = threading.Thread(target=lambda: (job.epoch(loader()), job.evaluate(loader(7))))
+    thread.start()
+    thread.join()
+    job.epoch(loader())
+    return 66, 18, 3, 7, 18
+
+
+@kind
+def an_optimiser_that_raises(job):
+    def closure():
+        raise ValueError
+
+    with contextlib.suppress(ValueError):
+        torch.optim.SGD(job.model.parameters()).step(closure)
+    job.epoch(loader())
+    return 22, 6, 1, None, 6
+
+
+@kind
+def steps_that_train_nothing(job):
+    with FakeTensorMode():
+        Job().epoch(synthetic(1000) for _ in range(3))
+    with torch.device("meta"):
+        Job().epoch(synthetic(1000) for _ in range(3))
+    make_fx(lambda w: ((w * w).sum().backward(), w.grad)[1])(torch.ones(3, requires_grad=True))
+    torch.fx.symbolic_trace(job.model)
+    job.epoch(loader())
     return 22, 6, 1, None, 6

@@ -10,14 +10,14 @@ import trainstat
 from tests.integrations.loops import loop
 from tests.integrations.torch.loop_kinds import KINDS, Job, loader, synthetic
 from tests.support.scrape import collect
+from trainstat.fold.finder import Finder
 from trainstat.integrations.torch import instrument
-from trainstat.integrations.torch.finder import LoopFinder
 from trainstat.integrations.torch.monitor import Monitor
 from trainstat.store.store import DEFAULT
 
 
 def find():
-    Monitor.of(DEFAULT).finder.automatic = True
+    Monitor.of(DEFAULT).find_loops()
 
 
 def weights(job):
@@ -32,11 +32,11 @@ def test_the_counts_are_exact_and_the_weights_identical(kind, warnings):
     torch.manual_seed(0)
     expected = KINDS[kind](job := Job())
     assert weights(job) == weights(bare)
-    DEFAULT.refresh()  # as the end of the program does
+    DEFAULT.refresh(final=True)  # as the end of the program does
     train, updates = loop("train"), collect().value("training_global_step", name="train")
     found = train["samples"], train["steps"], train["epochs"], loop("eval")["samples"], updates
     assert found == expected
-    assert len(warnings()) == (train["samples"] is None)
+    assert len(warnings()) == (train["samples"] is None or kind == "a_gan_that_cycles")
 
 
 def test_a_sweep_with_no_loader_counts_the_samples_of_every_model(warnings):
@@ -113,13 +113,74 @@ def test_a_program_that_tracks_only_its_evaluation_still_gets_its_training():
     assert collect().by("name", "training_samples_total") == {"train": 22, "held out": 7}
 
 
-def test_time_major_input_with_no_loader_has_no_samples(warnings):
+@pytest.mark.parametrize(
+    ("shape", "turned", "samples"), [((35, 8), False, 24), ((8, 35), True, 24), ((8, 8), True, 24)]
+)
+def test_a_time_major_layer_shows_which_dimension_has_the_samples(shape, turned, samples, warnings):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.GRU(3, 3)
+
+        def forward(self, x):
+            return self.layer(x.transpose(0, 1) if turned else x)[0]
+
     find()
-    model = torch.nn.GRU(3, 3)
+    for model in (Model(), *[torch.nn.GRU(3, 3)] * (not turned)):
+        for _ in range(3):
+            model(torch.ones(*shape, 3))[0].sum().backward()
+    assert (loop("train")["samples"], warnings()) == (samples * (2 - turned), [])
+
+
+def test_a_time_major_layer_that_is_never_seen_leaves_the_samples_absent(warnings):
+    class Model(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.unused = torch.nn.GRU(3, 3)
+
+    find()
+    model = Model()
     for _ in range(3):
-        model(torch.ones(35, 8, 3))[0].sum().backward()
+        model(torch.ones(35, 8, 3)).sum().backward()
     assert (loop("train")["samples"], loop("train")["steps"]) == (None, 3)
     assert ["batch_first" in warning for warning in warnings()] == [True]
+
+
+def test_an_image_that_no_loader_has_batched_is_not_three_samples(warnings):
+    find()
+    model = torch.nn.Conv2d(3, 1, 1)
+    for image in torch.utils.data.DataLoader(torch.ones(4, 3, 8, 8), batch_size=None):
+        model(image).sum().backward()
+    assert (loop("train")["samples"], loop("train")["steps"], len(warnings())) == (None, 4, 1)
+
+
+def test_the_forward_time_is_that_of_all_the_modules(now):
+    class Slow(torch.nn.Linear):
+        def forward(self, x):
+            now.seconds += self.out_features
+            return super().forward(x)
+
+    find()
+    encoder, decoder = Slow(3, 2), Slow(2, 5)
+    for x, _ in loader():
+        decoder(encoder(x)).sum().backward()
+    assert collect().value("training_forward_duration_seconds_sum") == 6 * 7
+
+
+@pytest.mark.parametrize("how", ["list", "one after another", "summed", "divided"])
+def test_several_scaled_losses_are_shown_without_the_scale(how):
+    find()
+    job, scaler = Job(), torch.amp.GradScaler("cpu")
+    zero = job.model(torch.ones(2, 3)).sum() * 0
+    first, second = scaler.scale([zero + 1, zero + 2])
+    if how == "one after another":
+        first.backward(retain_graph=True), second.backward()
+    else:
+        roots = {"list": [first, second], "summed": first + second, "divided": second / 4}
+        torch.autograd.backward(roots[how])
+    scaler.step(job.optimizer)
+    losses = {"one after another": {"loss": 1, "loss_2": 2}, "divided": {"loss": 0.5}}
+    assert scalars() == {"lr": 0.01, **losses.get(how, {"loss": 3})}
 
 
 def test_tracing_a_model_prints_no_warning(recwarn):
@@ -144,6 +205,6 @@ def test_gradient_clipping_can_still_be_pickled():
 
 def test_a_fault_in_the_finder_never_reaches_a_tracked_loop(monkeypatch, warnings):
     instrument()
-    monkeypatch.setattr(LoopFinder, "fetched", None)
+    monkeypatch.setattr(Finder, "backward", None)
     Job().epoch(trainstat.track(loader()))
     assert (loop("default")["samples"], len(warnings())) == (22, 1)

@@ -65,11 +65,16 @@ def test_a_collection_is_not_forward_time(now):
 
 
 def test_another_kind_of_device_is_not_timed_by_the_host(now, warnings):
-    model = instrument(taking(0.25, now).to("meta"))
-    model()
-    model()
+    class OnMps(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+        device = torch.device("mps")
+
+    model = instrument(taking(0.25, now))
+    for _ in range(2):
+        model.weight.sum().as_subclass(OnMps).backward()
+        model()
     assert passes() == (None, None)
-    assert len(warnings()) == 1
+    assert ["mps" in warning for warning in warnings()] == [True]
 
 
 def test_an_export_is_not_a_forward_pass():

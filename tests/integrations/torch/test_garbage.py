@@ -10,7 +10,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tests.support.scrape import collect
-from trainstat.integrations.torch import census, garbage, instrument
+from trainstat.integrations.torch import instrument
+from trainstat.integrations.torch.garbage import census
+from trainstat.integrations.torch.garbage import collector as garbage
 
 
 def cycle(*contents):

@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader
 import trainstat
 from tests.integrations.timed import SECONDS, Parts, phases
 from tests.support.scrape import collect
-from trainstat.integrations.torch import instrument, probes
+from trainstat.integrations.torch import instrument, step
 from trainstat.integrations.torch.monitor import Monitor
+from trainstat.integrations.torch.patching import probes
 from trainstat.store.store import DEFAULT
 
 
@@ -31,7 +32,7 @@ def test_a_plain_loop(parts, source, tmp_path, warnings):
     model = parts.model()
     optimizer = parts.optimizer(model)
     if source == "found":
-        Monitor.of(DEFAULT).finder.automatic = True
+        Monitor.of(DEFAULT).find_loops()
     else:
         instrument(model)
 
@@ -157,7 +158,7 @@ def test_compiled_code_is_the_same(compiled, warnings):
 def test_a_fault_turns_off_that_probe_alone(parts, monkeypatch, warnings):
     model = instrument(parts.model())
     optimizer = parts.optimizer(model)
-    monkeypatch.setattr(Monitor, "optimizer_ended", None)
+    monkeypatch.setattr(step.optimizer, "Updated", None)
     for _ in range(3):
         model(torch.ones(2, 3)).sum().backward()
         optimizer.step()
@@ -181,7 +182,7 @@ def test_close_puts_the_originals_back(jobs):
         """
 import gc, torch
 from torch.optim import optimizer
-from trainstat.integrations.torch import instrument
+from trainstat.integrations.torch import instrument, step
 def state():
     loader, work = torch.utils.data.DataLoader, torch.distributed.Work
     owners = torch, torch.autograd, torch.nn.Module, loader, work
@@ -204,7 +205,7 @@ def test_what_a_signal_handler_raises_within_a_probe_reaches_the_job(parts, monk
 
     model = instrument(parts.model())
     with monkeypatch.context() as patch:
-        patch.setattr(Monitor, "forward_ended", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        patch.setattr(step.forward, "Returned", lambda *_: signal.raise_signal(signal.SIGUSR1))
         previous = signal.signal(signal.SIGUSR1, handler)
         with pytest.raises(TimeoutError):
             model(torch.ones(2, 3))

@@ -8,9 +8,9 @@ from trainstat.diagnosis.job import QUIET_SECONDS
 from trainstat.diagnosis.nonfinite import is_loss
 from trainstat.diagnosis.trail import STALL_SECONDS, Trail, is_evaluation
 from trainstat.model.finding import Finding
+from trainstat.model.phases import PHASES
 from trainstat.model.status import Rank, ShownEnding
 from trainstat.outputs.status import names
-from trainstat.tracking.timeline import PHASES
 
 
 def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:

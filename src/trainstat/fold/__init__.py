@@ -1,0 +1,1 @@
+"""Turns recorded events into phases, loops, steps and samples. It knows no framework."""

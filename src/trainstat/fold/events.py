@@ -1,0 +1,231 @@
+"""What wrappers record. An event holds only numbers and names, and None means not measured."""
+
+from msgspec import Struct
+
+TRAIN, EVAL = "train", "eval"
+GLOBAL_STEP = "global step"  # in `Claimed`, beside the keys of logged values
+
+Samples = int | str  # a count, or why it is unknown
+NO_BATCH = "the model's input has no batch dimension"
+
+
+class Epoch(Struct, frozen=True, gc=False):
+    """One pass over a loader, whole or not."""
+
+    serial: int
+    made: float  # when its iterator was ready
+    set_up: float = 0.0  # how long that took
+    loader: int = 0  # a serial number
+    name: str | None = None  # of its loop, if the program or a framework has declared one
+    task: int = 0  # the asyncio task that runs it
+    unbatched: bool = False  # the loader hands on its items as they are: samples, or batches
+    stands_in: bool = False  # declared by a callback that the program did not ask for
+
+
+class Event(Struct, gc=False):
+    time: float
+    thread: int  # a serial number
+
+
+# Phases
+
+
+class Entered(Event):
+    phase: str
+
+
+class Left(Event):
+    phase: str
+    is_wait: bool = True  # time in `data` that no tracked loop reports as its own
+
+
+class Progressed(Event):
+    """The thread has done some work that no other event describes."""
+
+
+class Collected(Event):
+    seconds: float  # for which the cycle collector held up every thread
+
+
+class ThreadEnded(Event):
+    pass
+
+
+# The parts of a step
+
+
+class Asked(Event):
+    """Enters `data`. `Got` leaves it, or `Left` if no batch came."""
+
+    epoch: Epoch
+
+
+class Got(Event):
+    epoch: Epoch
+    samples: Samples | None
+    tokens: int | None = None
+
+
+class Closed(Event):
+    epoch: Epoch
+    whole: bool  # it ran out, and was not dropped
+
+
+class Called(Event):
+    """Enters `forward`."""
+
+    model: int  # a serial number
+    grad: bool = True
+    training: bool = True  # the module's mode
+    has_weights: bool = True
+    outermost: bool = True
+
+
+class Returned(Event):
+    rows: Samples | None  # of the model's input; None for a call within another
+    length: int = 0  # that input's second dimension
+    timed: bool = True  # the host's clock says how long the work took
+
+
+class Backward(Event):
+    """Enters `backward`, for the gradients of weights. `BackwardEnded` leaves it."""
+
+    loss: float | None = None
+    ticket: int = 0  # of a loss that is still on its device
+
+
+class BackwardEnded(Event):
+    pass
+
+
+class Updated(Event):
+    """Leaves `optimizer`."""
+
+    optimizer: int  # a serial number
+    rate: float | None = None
+
+
+class UpdatedByHand(Event):
+    """A model's weights have changed since the last backward pass, and no optimiser was seen."""
+
+    model: int
+
+
+class Measured(Event):
+    key: str
+    value: float
+
+
+# A device that runs behind the host
+
+
+class Arrived(Event):
+    ticket: int
+    loss: float
+
+
+class DeviceStep(Event):
+    """The host has queued all the work up to the end of this step, from update to update."""
+
+    step: int
+
+
+class DeviceFinished(Event):
+    """The device has finished this step."""
+
+    step: int
+    spans: tuple[tuple[float, str, float], ...]  # the host's time, a phase, the device's seconds
+
+
+# What the program or its framework declares
+
+
+class Counted(Event):
+    """A step of `trainstat.step` has ended."""
+
+    name: str
+    samples: int
+    tokens: int | None = None
+    task: int = 0
+
+
+class Began(Event):
+    """A framework has begun an epoch. It goes on with `Drew` and `Stepped` until `Closed`."""
+
+    epoch: Epoch
+
+
+class Drew(Event):
+    epoch: Epoch
+    samples: int | None
+    tokens: int | None = None
+    has_wait: bool = True  # the time in `data` since the previous batch was for this one
+
+
+class Stepped(Event):
+    epoch: Epoch
+
+
+class TokensArrived(Event):
+    epoch: Epoch
+    tokens: int
+
+
+class Framework(Event):
+    """A framework takes the loops over, or gives them back."""
+
+    runs: bool
+    loss_factor: int = 1  # it has divided each loss by this
+    sums_losses: bool = False  # or it has divided them so that they add up to the step's loss
+    rate_key: str = "lr"
+
+
+class Stated(Event):
+    """The framework's own count of steps."""
+
+    step: int
+    planned: int | None = None
+
+
+class Logged(Event):
+    """The framework's own value for a key that is also measured."""
+
+    key: str
+    value: float
+
+
+class Claimed(Event):
+    """The program reports this key itself."""
+
+    name: str
+    key: str
+
+
+class Named(Event):
+    """The program or its framework asks for a model's forward time."""
+
+    name: str
+    model: int
+
+
+class Removed(Event):
+    name: str
+
+
+# About the log itself
+
+
+class Watching(Event):
+    """From now on the rank has phases, if only its start-up."""
+
+    finds_loops: bool | None = None  # with probes: whether loops that nobody declares count
+
+
+class Read(Event):
+    """The phases are exported, so that their time up to here stays where it is."""
+
+
+class Settled(Event):
+    """Decide what was waiting for more evidence: on this thread, or if `final` on all."""
+
+    final: bool = False

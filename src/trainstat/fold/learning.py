@@ -1,0 +1,146 @@
+"""What a loop shows of its learning: optimiser steps, loss, rate and gradient norm."""
+
+from math import isfinite
+
+from msgspec import Struct
+
+from trainstat import catalog
+from trainstat.fold.events import GLOBAL_STEP, TRAIN, Framework
+from trainstat.model.values import Changes, Labelled
+
+_MAX_KEYS = 4  # for the losses of one step
+_MAX_UNNAMED, _MAX_UNDER_WAY = 8, 1024
+
+
+class Loss(Struct):
+    value: float | None  # None while it is on its device
+    ticket: int
+    factor: int
+    key: str | None = None  # None until its place in the step is known
+    is_last: bool = True  # of the parts of a sum
+
+
+class Learning(Struct):
+    """Whatever the program reports itself is left to it."""
+
+    framework: Framework | None = None
+    updates: int = 0
+    planned: int | None = None
+    is_stated: bool = False  # a framework has counted the updates
+    unnamed: list[Loss] = []
+    named: list[Loss] = []  # in order, each until it and those before it have arrived
+    place: int = 0  # the losses of this step that have their key
+    has_parts: bool = False  # of a sum, which the framework's next count of steps completes
+    total: float = 0.0  # of those that have arrived
+    latest: dict[str, float] = {}
+    nonfinite: dict[str, int] = {}
+    logged: set[str] = set()  # the keys that the framework has logged
+    hides_nonfinite: bool = False  # the framework's next logged loss would
+    claimed: dict[str, bool] = {}  # by key: whether the program uses it under our name
+
+    def take_over(self, framework: Framework | None) -> None:
+        self.new_step()
+        if not (framework and self.framework):
+            self.logged, self.total = set(), 0.0
+        self.framework = framework
+
+    def loss(self, value: float | None, ticket: int) -> None:
+        """A GAN has several in a step, which as one series would only flicker."""
+        framework = self.framework
+        self.unnamed.append(Loss(value, ticket, framework.loss_factor if framework else 1))
+        if len(self.unnamed) > _MAX_UNNAMED:
+            self.new_step()
+        elif not self.place:
+            self.name_losses()
+
+    def arrived(self, ticket: int, value: float) -> None:
+        for loss in (*self.named, *self.unnamed):
+            if loss.ticket == ticket:
+                loss.value = value
+        self._show_losses()
+
+    def name_losses(self) -> None:
+        sums = self.framework is not None and self.framework.sums_losses
+        for loss in self.unnamed:
+            self.place, self.has_parts = self.place + (not sums), sums
+            loss.key, loss.is_last = "loss" if self.place < 2 else f"loss_{self.place}", not sums
+            if self.place <= _MAX_KEYS:
+                self.named.append(loss)
+        self.unnamed.clear()
+        del self.named[:-_MAX_UNDER_WAY]
+        self._show_losses()
+
+    def new_step(self) -> None:
+        if self.unnamed:
+            self.name_losses()
+        self.place = 0
+
+    def updated(self, *, counts: bool, again: bool) -> None:
+        """`again` says that this optimiser has already stepped on the same batch."""
+        self.updates += counts
+        if again:
+            self.place = 0
+        if self.unnamed:
+            self.name_losses()
+
+    def stated(self, step: int, planned: int | None) -> None:
+        if self.has_parts:
+            self.has_parts = False
+            self.named.append(Loss(0.0, 0, 1, "loss"))
+            self._show_losses()
+        self.updates, self.is_stated = step, True
+        self.planned = self.planned if planned is None else planned
+
+    def measured(self, key: str, value: float) -> None:
+        """Once the framework logs a key, it shows only values that the framework would filter."""
+        if key == "lr" and self.framework:
+            key = self.framework.rate_key
+        if key == "loss" and not isfinite(value):
+            self.hides_nonfinite = True
+        if key not in self.logged or (key == "loss" and self.hides_nonfinite):
+            self._show(key, value)
+
+    def log(self, key: str, value: float) -> None:
+        self.logged.add(key)
+        if key == "loss" and self.hides_nonfinite:
+            self.hides_nonfinite = False
+        else:
+            self._show(key, value)
+
+    def values(self) -> Changes:
+        changes: dict[Labelled, float] = {}
+        for key, value in self.latest.items():
+            if self._is_ours(key):
+                changes[Labelled(catalog.SCALAR, (key,))] = value
+                changes[Labelled(catalog.NONFINITE, (key,))] = self.nonfinite.get(key, 0)
+        return changes
+
+    def steps(self) -> Changes:
+        if (self.updates or self.is_stated) and self._is_ours(GLOBAL_STEP):
+            return {catalog.GLOBAL_STEP: self.updates, catalog.PLANNED_STEPS: self.planned}
+        return {}
+
+    def _is_ours(self, key: str) -> bool:
+        """A framework's values are its own, whatever the program reports under other names."""
+        return key not in self.claimed or (self.is_stated and not self.claimed[key])
+
+    def claim(self, name: str, key: str) -> None:
+        self.claimed[key] = name == TRAIN or self.claimed.get(key, False)
+
+    def removed(self, name: str) -> None:
+        if name == TRAIN:
+            self.latest, self.nonfinite = {}, {}
+
+    def _show_losses(self) -> None:
+        named = self.named
+        while named and (value := named[0].value) is not None:
+            loss = named.pop(0)
+            self.total += value * loss.factor
+            if loss.is_last:
+                self.measured(loss.key or "", self.total)
+                self.total = 0.0
+
+    def _show(self, key: str, value: float) -> None:
+        self.latest[key] = value
+        if not isfinite(value):
+            self.nonfinite[key] = self.nonfinite.get(key, 0) + 1

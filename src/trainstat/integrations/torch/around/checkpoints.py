@@ -1,0 +1,49 @@
+"""Saving to disk."""
+
+import io
+import sys
+from typing import Any
+
+import torch
+
+from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
+from trainstat.integrations.torch.patching.probes import as_phase, declare
+from trainstat.model.phases import CHECKPOINT
+from trainstat.tracking.threads import local
+
+
+def _is_checkpoint(args: Args, kwargs: Kwargs) -> bool:
+    """Not a dataset's cache, nor the pickling of a tensor, which saves it to memory."""
+    target = args[1] if len(args) > 1 else kwargs.get("f")
+    return local.thread.inside is None and not isinstance(target, io.BytesIO)
+
+
+@declare("checkpoints by torch.save", "torch")
+def _save(probe: Probe, _: object) -> None:
+    probe.wrap(torch.serialization, "save", *as_phase(CHECKPOINT, _is_checkpoint))
+    probe.replace(torch, "save", torch.serialization.save)
+    # TorchScript knows its built-in functions by their ids.
+    builtins = torch.jit._builtins._get_builtin_table()  # type: ignore[no-untyped-call]
+    builtins[key := id(torch.save)] = "aten::save"
+    probe.on_removal(lambda: builtins.pop(key))
+
+
+@declare("checkpoints by safetensors", "safetensors.torch")
+def _safetensors(probe: Probe, module: Any) -> None:
+    # Beneath `save_file`, which programs import by name, perhaps before this runs.
+    probe.wrap(module, "serialize_file", *as_phase(CHECKPOINT, _is_checkpoint))
+
+
+def _fabric(probe: Probe, package: Any) -> None:
+    # It has `torch.save` write to memory, and writes the file itself.
+    probe.wrap(package, "Fabric.save", *as_phase(CHECKPOINT))
+
+
+for _package in ("lightning.fabric", "lightning_fabric"):  # it is published under two names
+    declare("Fabric's checkpoints", _package)(_fabric)
+
+
+@declare("distributed checkpoints", "torch.distributed.checkpoint")
+def _distributed(probe: Probe, module: Any) -> None:
+    saver = sys.modules["torch.distributed.checkpoint.state_dict_saver"]
+    probe.wrap(saver, "_save_state_dict", *as_phase(CHECKPOINT))

@@ -1,0 +1,41 @@
+"""`torch.compile` at work. Dynamo's own callbacks would be dropped by `torch.compiler.reset`."""
+
+from typing import Any
+
+from trainstat.fold.events import Progressed
+from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
+from trainstat.integrations.torch.patching.probes import acting_for, declare, enter, leave, record
+from trainstat.model.phases import COMPILE
+from trainstat.tracking.threads import Thread, local
+
+
+@declare("time spent compiling", "torch._dynamo.callback")
+def _dynamo(probe: Probe, module: Any) -> None:
+    interrupted: list[tuple[Thread, str | None]] = []
+
+    def began(*_: Any) -> None:
+        thread = acting_for()  # a backward graph is compiled when it first runs
+        interrupted.append((thread, thread.inside))
+        thread.inside = COMPILE
+        enter(thread, COMPILE)
+
+    def ended(*_: Any) -> None:
+        if interrupted:
+            thread, inside = interrupted.pop()
+            thread.inside = inside
+            leave(thread, COMPILE)
+
+    probe.wrap(module, "CompilationCallbackHandler.run_start_callbacks", began)
+    probe.wrap(module, "CompilationCallbackHandler.run_end_callbacks", ended)
+
+
+@declare("calls of compiled functions", "torch._dynamo.eval_frame")
+def _calls(probe: Probe, module: Any) -> None:
+    """No other probe runs within one, so a loop that only calls them would seem to hang."""
+
+    def called(args: Args, kwargs: Kwargs) -> None:
+        if args[0] and not (thread := local.thread).inside:
+            record(Progressed(thread.now(), thread.serial))
+
+    if hasattr(module, "_callback_from_stance"):  # from torch 2.6
+        probe.wrap(module, "_callback_from_stance", called)

@@ -1,0 +1,1 @@
+"""Python's cycle collector, and the tensors that it frees."""

@@ -1,0 +1,122 @@
+"""Drawing batches from a DataLoader, or from what Accelerate made of one."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainstat.fold.events import Asked, Closed, Epoch, Got, Samples
+from trainstat.integrations.torch.patching.dynamo import skip_frame
+from trainstat.integrations.torch.patching.probe import EXHAUSTED, RAISED, Args, Kwargs, Probe
+from trainstat.integrations.torch.patching.probes import declare, enter, leave, record
+from trainstat.integrations.torch.step import optimizer
+from trainstat.model.phases import COMPILE, DATA
+from trainstat.runtime import clock, process
+from trainstat.tracking.batch_size import BatchSize
+from trainstat.tracking.threads import local, serial_of, serials
+
+_ATTRIBUTE = "_trainstat_epoch"
+
+
+class _Iteration:
+    """Kept on an iterator, so that the log learns when a loop drops it."""
+
+    def __init__(self, loader: object, set_up: float = 0.0) -> None:
+        self.size, self.is_open = BatchSize.of_loader(loader), False
+        facts = clock.monotonic(), set_up, serial_of(loader)
+        self.epoch = Epoch(next(serials), *facts, unbatched=self.size.unbatched)
+
+    def close(self, *, whole: bool) -> None:
+        if self.is_open:
+            self.is_open = False
+            record(Closed(clock.monotonic(), 0, self.epoch, whole))
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():  # by then, our modules may have been emptied
+            self.close(whole=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a saved iterator must load without trainstat
+
+
+def waiting(args: Args, kwargs: Kwargs) -> Any:
+    """For time in `data` that gives no batch of a known epoch."""
+    thread = local.thread
+    if (inside := thread.inside) in (DATA, COMPILE):
+        return None
+    enter(thread, DATA)
+    thread.inside = DATA
+    return thread, inside, args[0], clock.monotonic()
+
+
+def waited(token: Any, result: object) -> None:
+    thread, thread.inside, _, _ = token
+    leave(thread, DATA, result)
+
+
+def _asked(args: Args, kwargs: Kwargs) -> Any:
+    thread, attributes = local.thread, args[0].__dict__
+    if (inside := thread.inside) in (DATA, COMPILE):
+        return None
+    if thread.stepping:
+        optimizer.forget_raised(thread)
+    if not (iteration := attributes.get(_ATTRIBUTE)):  # a subclass of DataLoader made the iterator
+        iteration = attributes[_ATTRIBUTE] = _Iteration(None)
+    record(Asked(thread.enter(DATA), thread.serial, iteration.epoch))
+    thread.inside, iteration.is_open = DATA, True
+    return thread, inside, iteration
+
+
+def _got(token: Any, batch: object) -> None:
+    thread, thread.inside, iteration = token
+    if batch is RAISED or batch is EXHAUSTED:
+        leave(thread, DATA, batch)
+        if batch is EXHAUSTED:
+            iteration.close(whole=True)
+        return
+    try:
+        samples: Samples = iteration.size.count(batch)
+    except Exception as error:  # noqa: BLE001 (the user's batch class)
+        process.raise_if_from_signal_handler(error)
+        samples = str(error)
+    record(Got(thread.leave(DATA), thread.serial, iteration.epoch, samples))
+
+
+@declare("DataLoaders", "torch.utils.data.dataloader")
+def _loaders(probe: Probe, module: Any) -> None:
+    def made(token: Any, iterator: Any) -> None:
+        waited(token, iterator)
+        *_, loader, began = token
+        if iterator is not RAISED:  # with persistent workers, it is the same one every epoch
+            setattr(iterator, _ATTRIBUTE, _Iteration(loader, clock.monotonic() - began))
+
+    probe.wrap(module, "DataLoader.__iter__", waiting, made)
+    probe.wrap(module, "_BaseDataLoaderIter.__next__", _asked, _got)
+
+
+@declare("Accelerate's loaders", "accelerate.data_loader")
+def _accelerate(probe: Probe, module: Any) -> None:
+    """They stay one batch ahead of the loop, so what counts is what they hand on."""
+
+    class Batches:
+        def __init__(self, loader: object, source: Iterator[Any]) -> None:
+            self._source = source
+            setattr(self, _ATTRIBUTE, _Iteration(getattr(loader, "base_dataloader", loader)))
+
+        def __iter__(self) -> Iterator[Any]:
+            return self
+
+        def __getattr__(self, attribute: str) -> Any:
+            return getattr(vars(self).get("_source"), attribute)
+
+        __next__ = probe.wrapper(skip_frame(lambda self: next(self._source)), _asked, _got)
+
+    def following(original: Any) -> Any:
+        @functools.wraps(original)
+        def batches(self: object) -> Any:
+            return Batches(self, original(self)) if probe.on else original(self)
+
+        return batches
+
+    for kind in (module.DataLoaderShard, module.DataLoaderDispatcher, module.SkipDataLoader):
+        probe.replace(kind, "__iter__", following(kind.__iter__))

@@ -1,0 +1,82 @@
+"""What is known of each module that the program calls, and of the batch in its input."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainstat.fold.events import NO_BATCH, Samples
+from trainstat.integrations.torch.patching.probe import Args, Kwargs
+from trainstat.runtime import process
+from trainstat.tracking.batch_size import BatchSize
+from trainstat.tracking.threads import serials
+
+_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+_SIZE = BatchSize()
+
+known: dict[int, tuple["Model", object]] = {}  # by the id of the module, or of a wrapper around it
+watched: weakref.WeakSet["Model"] = weakref.WeakSet()  # also where another module calls them
+
+
+class Model:
+    def __init__(self, module: Any) -> None:
+        self.serial, self.module = next(serials), weakref.ref(module)
+        weight = next(module.parameters(), None)
+        self.has_weights, self.is_on_cpu = weight is not None, weight is None or weight.is_cpu
+        self.is_time_major = is_time_major(module)
+        # The dimension of its input that has the samples; None until a call has shown it.
+        self.axis: int | None = None if any(map(is_time_major, module.modules())) else 0
+        self.is_new, self.is_watched, self.is_open = True, False, False
+        self.is_trainer = False  # it runs whole steps, so that its call is no forward pass
+        self.on_call: Callable[..., None] | None = None
+
+    @staticmethod
+    def of(module: Any) -> "Model":
+        if entry := known.get(key := id(module)):
+            return entry[0]
+        inner = _wrapped(module)
+        model = Model(module) if inner is None else Model.of(inner)
+        known[key] = model, weakref.ref(module, partial(known.pop, key))
+        return model
+
+    def learn_axis(self, shape: Any, layer_shape: Any) -> None:
+        """A layer with `batch_first=False` has the samples second, but its model need not."""
+        if len(layer_shape) == 3 and shape[:2].count(layer_shape[1]) == 1:
+            self.axis = shape.index(layer_shape[1])
+
+    def rows(self, shape: Any, layer_shape: Any) -> Samples:
+        if self.axis is None and len(layer_shape) == 3 and layer_shape[1] in shape[:2]:
+            return int(layer_shape[1])
+        if self.axis is None or self.axis >= len(shape):
+            return "the model has a layer with batch_first=False"
+        return int(shape[self.axis])
+
+
+def is_time_major(module: Any) -> bool:
+    return vars(module).get("batch_first") is False
+
+
+def size_of(args: Args, kwargs: Kwargs) -> tuple[Any, Samples | None]:
+    """The shape of a call's main input, and its samples if they are not one of its dimensions."""
+    inputs = args[0] if args else kwargs
+    if torch._C._are_functorch_transforms_active():
+        return (), "the model is called within torch.func"
+    if isinstance(inputs, torch.Tensor) and not inputs.is_nested:
+        shape = inputs.shape
+        is_one = len(shape) < 2 and (not shape or inputs.is_floating_point())
+        return shape, NO_BATCH if is_one else None
+    try:
+        rows = _SIZE.count(inputs)
+    except Exception as error:  # noqa: BLE001 (the user's batch class)
+        process.raise_if_from_signal_handler(error)
+        return (), str(error)
+    ids: Any = getattr(kwargs.get("input_ids"), "shape", ())
+    return (ids, None) if ids[:1] == (rows,) else ((), rows)
+
+
+def _wrapped(module: Any) -> Any:
+    """The model directly inside DDP, DataParallel or `torch.compile`."""
+    name = "module" if isinstance(module, _WRAPPERS) else "_orig_mod"
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401 (scripted)

@@ -1,0 +1,81 @@
+"""A store's log of events. Whoever reads it folds it, and so does a writer that finds it full."""
+
+from collections.abc import Callable
+
+from trainstat import catalog
+from trainstat.adapters.adapter import Adapter
+from trainstat.fold.events import Event, Read, Settled, ThreadEnded
+from trainstat.fold.state import State
+from trainstat.fold.totals import Totals
+from trainstat.model.values import Values
+from trainstat.runtime import clock, process
+from trainstat.store.channel import Channel
+from trainstat.store.store import RANK, Store
+from trainstat.tracking import threads
+from trainstat.tracking.threads import Thread, local
+
+MAX_EVENTS = 2048
+_ADAPTER = Adapter(lambda events, totals: ({}, totals.fold(events)), MAX_EVENTS)
+
+
+class Log:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.channel = Channel(_ADAPTER, Totals(State.at_birth(store.born)))
+        self.add, self.append = self.channel.add, self.channel.append
+        self.pipelined = False  # the rank has sent to or received from single ranks
+        # What can be read only on a thread that trains, and when that is next due.
+        self.poll: Callable[[float], None] = lambda now: None
+        self.next_poll = float("inf")
+        self._progress = store.born, clock.wall() - (clock.monotonic() - store.born)
+        store.sources.append(self._read)
+        store.refreshers.append(self._settle)
+
+    def note(self, kind: Callable[..., Event], *fields: object) -> None:
+        """Record an event of this thread that is no progress."""
+        self.add(kind(clock.monotonic(), local.thread.serial, *fields))
+
+    def progress(self, kind: Callable[..., Event], *fields: object) -> None:
+        thread = local.thread
+        self.add(kind(now := thread.now(), thread.serial, *fields))
+        if now >= self.next_poll:
+            self.poll(now)
+
+    def admits(self, name: str) -> bool:
+        # A spawned worker runs the top level of its parent's script again.
+        return not process.is_importing_script() and self._store.admit(name)
+
+    def state(self) -> State:
+        """As of the latest fold."""
+        totals: Totals = self.channel.items[0].memo
+        return totals.state
+
+    def trainer(self) -> Thread | None:
+        return threads.living.get(self.state().timeline.trainer.thread)
+
+    def _settle(self, final: bool) -> None:
+        self.note(Settled, final)
+
+    def _read(self) -> dict[str, Values]:
+        self.append(Read(clock.monotonic(), 0))
+        totals: Totals = self.channel.committed().memo
+        state, names, faults = totals.state, totals.values(), self._store.faults
+        for problem in self.channel.problems():
+            faults.report("internal", f"dropped an event that cannot be counted: {problem}", "fold")
+        for subject, message in state.books.warnings.items():
+            faults.warn(message, key=("fold", subject))
+        if state.is_watched:
+            time = state.timeline.progress
+            if time != self._progress[0]:  # converted once, so that it stands still in a hang
+                self._progress = time, clock.wall() - (clock.monotonic() - time)
+            names[RANK][catalog.LAST_PROGRESS] = self._progress[1]
+        return names
+
+
+def _thread_ended(thread: Thread) -> None:
+    for store in Store.all():
+        if log := store.parts.get(Log):
+            log.add(ThreadEnded(clock.monotonic(), thread.serial))
+
+
+threads.on_end.append(_thread_ended)
