@@ -189,16 +189,80 @@ def test_an_operator_is_warned_even_if_the_stand_in_leaves_at_once(monkeypatch, 
     assert ["with a token, and is now served" in message for message in caplog.messages] == [True]
 
 
+def answer(port):
+    """The HTTP status that a client without the token gets, or None from a closed port."""
+    try:
+        get(f"http://127.0.0.1:{port}/metrics")
+    except OSError as error:
+        return getattr(error, "code", None)
+    return 200
+
+
+def keeps_closed(rank):
+    return ["stays closed. Start `trainstat serve`" in line for line in wait_for(rank.warnings)]
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
-def test_a_rank_warns_when_a_server_with_a_token_gives_way_to_one_without(jobs, port, ending):
+@pytest.mark.parametrize("rank_is_first", [False, True])
+def test_the_port_stays_closed_when_a_server_with_a_token_stops(jobs, port, ending, rank_is_first):
+    early = jobs.rank() if rank_is_first else None
     server = serve(jobs, TRAINSTAT_TOKEN="sesame")
-    rank = jobs.rank()
-    assert rank.warnings() == []
+    rank = early or jobs.rank()
+    assert (answer(port), rank.warnings()) == (401, [])
     getattr(server.process, ending)()
-    wait_for(lambda: scrape(port).states() == {"0": "running"})
-    assert rank.run("result = exporter.flush(20)")
-    assert lost_token(rank) == [True]
+    assert keeps_closed(rank) == [True]
+    assert keeps_closed(jobs.rank(run="later")) == [True]  # or it would show the first job too
+    assert answer(port) is None
+
+
+@pytest.mark.full
+def test_serve_opens_a_closed_port_with_or_without_the_token(jobs, port):
+    server, rank = serve(jobs, TRAINSTAT_TOKEN="sesame"), jobs.rank()
+    server.process.terminate()
+    assert keeps_closed(rank) == [True]
+    server = serve(jobs, TRAINSTAT_TOKEN="sesame")
+    assert b"gc_cycles" in get(
+        f"http://127.0.0.1:{port}/metrics", {"Authorization": "Bearer sesame"}
+    )
+    server.process.terminate()
+    server.process.wait(20)
+
+    server = serve(jobs)
+    assert (answer(port), lost_token(server)) == (200, [True])
+    wait_for(lambda: lost_token(rank) == [False, True])
+    server.process.terminate()
+    on_demand_server(port)  # the rank serves again
+
+
+@pytest.mark.full
+def test_a_rank_with_the_token_keeps_the_port_locked_for_one_without(jobs, port):
+    server = serve(jobs, TRAINSTAT_TOKEN="sesame")
+    jobs.rank(run="without")
+    jobs.rank(run="with", TRAINSTAT_TOKEN="sesame")
+    server.process.terminate()
+    server.process.wait(20)
+    assert wait_for(lambda: answer(port)) == 401
+
+
+@pytest.mark.full
+def test_a_deleted_directory_does_not_open_the_port(jobs, port):
+    server, rank = serve(jobs, TRAINSTAT_TOKEN="sesame"), jobs.rank()
+    server.process.terminate()
+    assert keeps_closed(rank) == [True]
+    node_directory(port).rename(node_directory(port).with_name("gone"))
+    wait_for((node_directory(port) / "protected.lock").exists)
+    assert (rank.run("result = exporter.flush(20)"), answer(port)) == (False, None)
+
+
+@pytest.mark.full
+def test_once_the_protected_jobs_have_ended_the_next_serves_with_a_warning(jobs, port):
+    server, rank = serve(jobs, TRAINSTAT_TOKEN="sesame"), jobs.rank()
+    server.process.terminate()
+    assert keeps_closed(rank) == [True]
+    rank.process.kill()
+    rank.process.wait(20)
+    assert (lost_token(jobs.rank()), answer(port)) == ([True], 200)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ class NodeServer:
         """Take the port, from a stand-in if need be, or raise OSError with the reason."""
         path = directory.path_of(endpoint)
         directory.prepare(path)
-        earlier = signature.read(path)  # now, since a stand-in deletes it on seeing our lock
+        earlier = signature.read(path)  # now, since a stand-in may delete it on seeing our lock
         operator = Lock(path / "serve.lock")
         if not operator.hold():
             raise OSError(f"another `trainstat serve` already serves port {endpoint.port}")
@@ -94,8 +94,12 @@ class NodeServer:
         try:
             with suppress(RuntimeError):  # out of threads: statuses are then taken at each sweep
                 threads.start(self._reader.watch, "trainstat-watch")
-            while not self._stopped_within(TICK_SECONDS) and self._wanted() and not until():
-                pass
+            while True:
+                with suppress(Empty):
+                    self._stopping.get(timeout=TICK_SECONDS)
+                    break
+                if not self._wanted() or until():
+                    break
         finally:
             self._leave()
 
@@ -113,13 +117,6 @@ class NodeServer:
             self._faults += 1
             if self._faults == 1:
                 log.warning("trainstat: cannot keep the history: %r", error)
-
-    def _stopped_within(self, seconds: float) -> bool:
-        try:
-            self._stopping.get(timeout=seconds)
-        except Empty:
-            return False
-        return True
 
     def _wanted(self) -> bool:
         with suppress(OSError):
@@ -145,7 +142,10 @@ class NodeServer:
         self._http.close()  # first, so that whoever gets the lock next finds the port free
         self._reader.close()
         with suppress(OSError):
-            if self._lock.is_at(self._directory / "port.lock"):
+            # The ranks that stay behind learn from the signature that they were protected.
+            ranks_stay = any(map(is_held, self._directory.glob("*-*.lock")))
+            is_needed = ranks_stay and signature.protections(signature.of(self._endpoint))
+            if not is_needed and self._lock.is_at(self._directory / "port.lock"):
                 (self._directory / "port.lock").unlink()
         self._lock.close()
         with suppress(OSError):

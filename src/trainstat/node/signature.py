@@ -34,11 +34,14 @@ def read(directory: Path) -> str:
         return ""
 
 
+def protections(signature: str) -> set[str]:
+    has = {"token": signature.endswith(" with a token"), "TLS": signature.startswith("https:")}
+    return {name for name in has if has[name]}
+
+
 def downgrade(earlier: str, current: str) -> str | None:
     """A warning, if the current server lacks the token or the TLS that the earlier one had."""
-    lost_token = earlier.endswith(" with a token") and current.endswith(" without a token")
-    lost_tls = earlier.startswith("https:") and current.startswith("http:")
-    if not (lost_token or lost_tls):
+    if protections(earlier) <= protections(current):
         return None
     return (
         f"this node was served at {earlier}, and is now served at {current}. To keep it protected, "

@@ -3,11 +3,12 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 
 from trainstat.node import daemon, directory, network, signature
 from trainstat.node.alone import LoneServer
 from trainstat.node.locks import is_held, take_port_lock
+from trainstat.node.protection import Protection
 from trainstat.node.server import TICK_SECONDS, NodeServer, take_port
 from trainstat.outputs import http
 from trainstat.outputs.reporter import Reporter
@@ -37,7 +38,7 @@ class ServerStarter(Worker):
         self._alone: LoneServer | None = None
         self._announce = True
         self._refusals, self._problem = 0, ""
-        self._served_as = ""  # the signature of the latest server that we saw
+        self._protection = Protection(self._directory)
         self._check_due = 0.0
 
     def start(self) -> None:
@@ -58,7 +59,11 @@ class ServerStarter(Worker):
             if self._alone and not self._can_share():
                 return True
             self._stop_serving_alone()
-            if not is_held(self._directory / "serve.lock") and (taken := take_port(self._endpoint)):
+            is_ours_to_take = not is_held(self._directory / "serve.lock")
+            refusal = self._protection.refusal(signature.of(self._endpoint))
+            if is_ours_to_take and refusal and not self._port_is_locked():
+                return self._refused(refusal)
+            if is_ours_to_take and not refusal and (taken := take_port(self._endpoint)):
                 self._serve(*taken)
                 self._check_protection()
             elif network.served_elsewhere(self._directory):
@@ -83,14 +88,14 @@ class ServerStarter(Worker):
             join(-1)
         if self._launched:
             self._launched.close()
+        with suppress(OSError):
+            self._protection.lock.release(delete=True)
 
     def _port_is_locked(self) -> bool:
-        try:
+        with suppress(OSError):  # the full check says what is wrong
             if (lock := take_port_lock(self._directory)) is None:
                 return True
             lock.close()
-        except OSError:
-            pass  # the full check says what is wrong
         return False
 
     def _refused(self, problem: str) -> bool:
@@ -121,6 +126,8 @@ class ServerStarter(Worker):
 
     def _serve_alone(self) -> bool:
         """Without a directory, serve this rank from a thread, unless another has the port."""
+        if refusal := self._protection.refusal(signature.of(self._endpoint)):
+            return self._refused(refusal)
         if self._alone is None:
             try:
                 listener = http.listen(self._endpoint)
@@ -165,10 +172,8 @@ class ServerStarter(Worker):
         self.faults.warn(f"cannot start a server process ({cause}), so a thread serves instead")
 
     def _check_protection(self) -> None:
-        if current := signature.read(self._directory):
-            earlier, self._served_as = self._served_as, current
-            if problem := signature.downgrade(earlier, current):
-                self.faults.warn(problem, key="downgrade")
+        if problem := self._protection.look():
+            self.faults.warn(problem, key="downgrade")
 
     def _compare_settings(self) -> None:
         """Tell a rank that asked for an address, TLS or a token that it is not getting them."""

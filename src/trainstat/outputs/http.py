@@ -37,6 +37,12 @@ Routes = Mapping[str, Callable[[str], tuple[bytes, str]]]
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"  # noqa: E501
 _TEXT = "text/plain; charset=utf-8"
+_LOCKED = b"""This trainstat server needs its token: its --token-file's text, or TRAINSTAT_TOKEN.
+
+In a browser: reload, and give the token as the password, with any user name.
+In a terminal: trainstat status --token-file FILE
+From Prometheus or curl: send the header "Authorization: Bearer TOKEN".
+"""
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # needs no descriptor
 
 
@@ -185,7 +191,7 @@ class _Handler(BaseHTTPRequestHandler):
         if path == HEALTH_PATH:
             self._reply(200, b"ok\n")
         elif not self._authorised():
-            self._reply(401, b"This endpoint needs its token.\n")
+            self._reply(401, _LOCKED)
         elif path in self.server.routes:
             accept = self._header("Accept")
             compress = gzip_accepted(self._header("Accept-Encoding"))
