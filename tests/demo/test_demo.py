@@ -1,10 +1,11 @@
+import json
 import re
 import signal
 from functools import partial
 
 import pytest
 
-from tests.support import servers, wait_for
+from tests.support import get, servers, wait_for
 from tests.support.scrape import scrape
 
 
@@ -36,7 +37,7 @@ def test_the_headline_numbers_come_back_by_promql_from_a_scrape_and_from_otlp(jo
             rate = 'trainstat_training_{}_per_second{{name="train"}}'.format
             assert value(f"{rate('samples')} / {rate('batches')}") == pytest.approx(256)
             assert value("trainstat_freeze_nodes_after") == 2
-            assert value('trainstat_training_epoch_duration_seconds_count{name="default"}') >= 2
+            assert value('trainstat_training_epoch_duration_seconds_count{name="eval"}') >= 2
         job.process.send_signal(signal.SIGINT)
         losses = [float(loss) for loss in re.findall(r"loss (\S+)", job.process.stdout.read())]
         assert job.end() == 0
@@ -68,6 +69,26 @@ def test_only_the_chosen_rank_spikes_and_the_duration_ends_all(jobs, port):
     assert shown.value("rank_info", rank="2", world_size="3") == 1
     ratios = shown.by("rank", "pool_hit_ratio")
     assert ratios["1"] < 0.5 < min(ratios["0"], ratios["2"])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stop"), [(1, signal.SIGINT), (2, signal.SIGINT), (2, signal.SIGTERM)]
+)
+@pytest.mark.full
+def test_an_interrupted_demo_was_stopped_and_has_no_blank_loop(jobs, port, ranks, stop):
+    def runs():
+        return json.loads(get(f"http://127.0.0.1:{port}/status.json"))["runs"]
+
+    job = demo(jobs, "--ranks", ranks)
+    wait_for(lambda: any((run["step"] or 0) > 100 for run in runs()), timeout=120)
+    for loop in runs()[0]["ranks"][0]["loops"]:
+        assert loop["name"] in ("train", "eval")
+        assert loop["step_seconds"] > 0 < loop["steps_per_second"]
+    job.process.send_signal(stop)
+    assert (job.end(), job.warnings()) == (0, [])
+    (run,) = wait_for(lambda: [run for run in runs() if run["end"]])
+    assert (run["state"], run["findings"]) == ("stopped", [])
+    assert [rank["end"]["detail"] for rank in run["ranks"]] == [stop.name] * ranks
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])

@@ -12,8 +12,7 @@ class Ended(Exception):
 
 def average(link: Connection, tensors: Tensors) -> Tensors:
     """A rank's side. It returns once every rank has called it."""
-    with suppress(OSError):  # the launcher may have left its reason in the pipe before closing it
-        link.send(tensors)
+    send([link], tensors)
     try:
         reply: Tensors | int = link.recv()
     except (EOFError, OSError):
@@ -23,14 +22,8 @@ def average(link: Connection, tensors: Tensors) -> Tensors:
     return reply
 
 
-def leave(link: Connection) -> None:
-    """Say that this rank ends on purpose."""
-    with suppress(OSError):
-        link.send(None)
-
-
 def serve(links: list[Connection]) -> int | None:
-    """The launcher's side, until a rank leaves. Returns that rank if it left without saying so."""
+    """The launcher's side, until a rank leaves. Returns that rank unless it sent None to say so."""
     while True:
         parts = []
         for rank, link in enumerate(links):
@@ -40,20 +33,18 @@ def serve(links: list[Connection]) -> int | None:
                 return rank
             if parts[-1] is None:
                 return None
-        _send_to_all(
-            links, {name: sum(part[name] for part in parts) / len(parts) for name in parts[0]}
-        )
+        send(links, {name: sum(part[name] for part in parts) / len(parts) for name in parts[0]})
 
 
 def dissolve(links: list[Connection], lost: int | None) -> None:
     """End every rank's next exchange: with an error if a rank was lost, and else quietly."""
     if lost is not None:
-        _send_to_all(links, lost)
+        send(links, lost)
     for link in links:
         link.close()
 
 
-def _send_to_all(links: list[Connection], message: object) -> None:
+def send(links: list[Connection], message: object) -> None:
     for link in links:
-        with suppress(OSError):  # the next read finds out that this rank has gone
+        with suppress(OSError):  # the next read finds out that the other side has gone, and why
             link.send(message)

@@ -21,19 +21,18 @@ def launch(plans: list[Plan], settings: dict[str, Any]) -> list[int]:
         os.environ["RANK"] = str(rank)
         ours, theirs = context.Pipe()
         with theirs:
-            processes.append(
-                context.Process(target=train.main, args=(rank, plan, theirs, settings))
-            )
-            processes[-1].start()
+            process = context.Process(target=train.main, args=(rank, plan, theirs, settings))
+            process.start()
+        processes.append(process)
         links.append(ours)
 
     stopping = False
 
-    def stop(*_: object) -> None:
+    def stop(number: int, _: object) -> None:
         nonlocal stopping
         stopping = True
-        for process in processes:
-            process.terminate()
+        for pid in filter(None, (child.pid for child in multiprocessing.active_children())):
+            os.kill(pid, number)
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)

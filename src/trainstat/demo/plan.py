@@ -16,19 +16,13 @@ class Plan:
     began: float = math.inf
     stopped: bool = False
 
-    def begin(self) -> None:
-        self.began = time.monotonic()
-
-    def is_spiking(self) -> bool:
-        return self._is_past(self.spike_after)
-
     def suffers(self, fault: str) -> bool:
-        return fault == self.fault and self._is_past(self.fault_after)
+        return fault == self.fault and self.is_past(self.fault_after)
 
     def has_ended(self) -> bool:
         launcher = multiprocessing.parent_process()
         orphaned = launcher is not None and not launcher.is_alive()
-        return self.stopped or orphaned or self._is_past(self.duration)
+        return self.stopped or orphaned or self.is_past(self.duration)
 
-    def _is_past(self, seconds: float | None) -> bool:
+    def is_past(self, seconds: float | None) -> bool:
         return seconds is not None and time.monotonic() - self.began >= seconds

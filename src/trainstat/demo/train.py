@@ -1,5 +1,6 @@
 """Fit a two-layer network to a smooth function, and export everything on the way."""
 
+import itertools
 import signal
 import time
 from collections.abc import Iterator
@@ -14,8 +15,10 @@ from trainstat.demo import faults, graph, group
 from trainstat.demo.graph import Node, Tensors
 from trainstat.demo.memory import Heap, Pool
 from trainstat.demo.plan import Plan
+from trainstat.model.ending import of_status
+from trainstat.runtime import account
 
-INPUTS, HIDDEN, BATCH, STEPS_PER_EPOCH = 16, 64, 256, 100
+INPUTS, HIDDEN, BATCH, STEPS_PER_EPOCH, EVALUATION_STEPS = 16, 64, 256, 100, 5
 LEARNING_RATES = {"w1": 2.0, "w2": 0.05}
 # Each pass also sleeps, as if it waited for an accelerator. That leaves the cores to others.
 FORWARD_SECONDS, BACKWARD_SECONDS, OPTIMIZER_SECONDS = 0.012, 0.022, 0.003
@@ -42,7 +45,8 @@ MODEL = {
 def batches(random: np.random.Generator, plan: Plan, count: int) -> Iterator[Tensors]:
     """Random batches, of one size until the spike and of any size after it."""
     for _ in range(count):
-        rows = int(random.integers(BATCH // 2, BATCH * 3 // 2)) if plan.is_spiking() else BATCH
+        is_spiking = plan.is_past(plan.spike_after)
+        rows = int(random.integers(BATCH // 2, BATCH * 3 // 2)) if is_spiking else BATCH
         x = random.standard_normal((rows, INPUTS), np.float32)
         mask = (random.random((rows, HIDDEN)) < 0.95) / np.float32(0.95)
         yield {"x": x, "target": np.sin(x[:, :1] + x[:, 1:2] / 2), "mask": mask}
@@ -58,7 +62,7 @@ class Trainer:
             "gain": np.full(1, INPUTS**-0.5, np.float32),
             "one": np.ones(1, np.float32),
         }
-        self.pool = Pool()
+        self.pool, self.evaluation_times = Pool(), list[float]()
         self.heap = Heap(self.pool, pinned=self.weights.values())
         trainstat.watch(self.pool.stats, name="host")
 
@@ -72,11 +76,10 @@ class Trainer:
         if self.link:
             with trainstat.phase("communication"):
                 group.average(self.link, {})  # wait until every rank is up
-        self.plan.begin()
-        step, epoch_times = 0, list[float]()
-        while True:
-            epoch_started = time.monotonic()
-            self.evaluate(epoch=len(epoch_times) + 1)
+        self.plan.began = time.monotonic()
+        step = 0
+        for epoch in itertools.count(1):
+            self.evaluate(epoch)
             loader = batches(self.random, self.plan, STEPS_PER_EPOCH)
             # Each input value stands for a token.
             for batch in trainstat.track(loader, tokens=lambda b: b["x"].size, name="train"):
@@ -85,13 +88,6 @@ class Trainer:
                 trainstat.progress(step, total=self.plan.steps, name="train")
                 if step == self.plan.steps or self.plan.has_ended():
                     return
-
-            # A framework with a profiler of its own can report that, instead of using `track`.
-            now = time.monotonic()
-            epoch_times.append(now - epoch_started)
-            trainstat.record(
-                trainstat.ProfilingStats(total_time=now - self.plan.began, epoch_times=epoch_times)
-            )
 
     def step(self, batch: Tensors) -> None:
         faults.in_data(self.plan, batch)
@@ -118,10 +114,20 @@ class Trainer:
     def evaluate(self, epoch: int) -> None:
         frozen, constants, freezing = graph.freeze(self.model, "y", self.weights, self.example)
         trainstat.record(freezing)
-        errors = []
-        for batch in trainstat.track(batches(self.random, self.plan, 5), name="eval"):
+        errors, started = [], time.monotonic()
+        for batch in batches(self.random, self.plan, EVALUATION_STEPS):
             errors.append(graph.run(frozen, constants | batch)["y"] - batch["target"])
             time.sleep(FORWARD_SECONDS)
+        # A framework with a profiler of its own can report that, instead of using `track`.
+        self.evaluation_times.append(time.monotonic() - started)
+        steps, seconds = epoch * EVALUATION_STEPS, time.monotonic() - self.plan.began
+        profile = trainstat.ProfilingStats(
+            total_time=seconds,
+            epoch_times=self.evaluation_times,
+            batches_per_sec=steps / seconds,
+            avg_batch_time=sum(self.evaluation_times) / steps,
+        )
+        trainstat.record(profile, name="eval")
         loss = np.mean(np.vstack(errors) ** 2)
         trainstat.log({"loss": loss}, name="eval")
         if self.rank == 0:
@@ -130,11 +136,16 @@ class Trainer:
 
 
 def main(rank: int, plan: Plan, link: Connection | None, settings: dict[str, Any]) -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: setattr(plan, "stopped", True))
+    def stop(number: int, _: object) -> None:
+        """Finish the step and exit with 0, but do not pass for a run that has completed."""
+        account.note("stop", of_status(-number, time.time()))
+        plan.stopped = True
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
     with trainstat.start(**settings) as exporter, suppress(group.Ended):
         if rank == 0 and exporter.port:
             print(f"Training, with metrics on port {exporter.port}. Ctrl-C ends it.", flush=True)
         Trainer(rank, plan, link).fit()
         if link:
-            group.leave(link)
+            group.send([link], None)  # this rank ends on purpose
