@@ -27,10 +27,8 @@ _ENDPOINT = (
 def endpoint_options(command: F) -> F:
     """Add the options whose names are the keywords of both `config.endpoint` and `start`."""
     for flag, name, metavar, kind, text in reversed(_ENDPOINT):
-        option = click.option(
-            flag, name, metavar=metavar, type=kind, help=f"{text}  [env: {_variable(flag)}]"
-        )
-        command = option(command)
+        help = f"{text}  [env: {_variable(flag)}]"
+        command = click.option(flag, name, metavar=metavar, type=kind, help=help)(command)
     return command
 
 

@@ -2,12 +2,11 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import click
 
-if TYPE_CHECKING:
-    from trainstat.text.records import Event
+from trainstat.text.parser import Parser
+from trainstat.text.records import STATS, Event, Record
 
 _MAX_REPORTS = 100
 _PACKED = {
@@ -26,8 +25,6 @@ def parse(files: tuple[str, ...], epochs: bool) -> None:
 
     What was skipped, and why, goes to stderr. The status is 1 if a file could not be read.
     """
-    from trainstat.text.records import STATS, Record
-
     records = blocks = faults = 0
     notes: Counter[str] = Counter()
     first: dict[str, str] = {}
@@ -65,10 +62,8 @@ def parse(files: tuple[str, ...], epochs: bool) -> None:
     sys.exit(int(unread))
 
 
-def _read(path: str) -> Iterator["list[Event] | str"]:
+def _read(path: str) -> Iterator[list[Event] | str]:
     """The events of each read, and last the reason if the file could not be read to its end."""
-    from trainstat.text.parser import Parser
-
     parser = Parser()
     try:
         with open(os.dup(0) if path == "-" else path, "rb", buffering=0) as file:

@@ -1,15 +1,12 @@
 import os
 import signal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from trainstat.cli.options import endpoint_options, run_option, usage_errors
 from trainstat.cli.run import rank_offset_option
 from trainstat.runtime import config
-
-if TYPE_CHECKING:
-    from trainstat.launch.ranks import Ranks
 
 
 @click.command()
@@ -32,6 +29,7 @@ def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings
     if os.name != "posix":
         raise click.ClickException("sharing a port between processes needs Linux or macOS")
     from trainstat.launch.follow import Follower
+    from trainstat.launch.ranks import Ranks, Setup
     from trainstat.node.server import NodeServer
     from trainstat.outputs.http import tls_context
 
@@ -42,7 +40,14 @@ def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings
             raise ValueError("ranks find their server by its port, so the port cannot be 0")
         if not follow and (run or rank_offset):
             raise ValueError("--run and --rank-offset label followed logs, so they need --follow")
-        inputs = _inputs(follow, run, rank_offset, settings) if follow else {}
+        inputs = {}
+        if follow:
+            config.disabled()  # checked now, since followers start their exporters on threads
+            program = "stdin" if follow[0] == "-" else os.path.splitext(follow[0])[0]
+            # With "thread", no server process can be left behind while this one stops.
+            setup = Setup(program, run, rank_offset, {**settings, "serve": "thread"})
+            paths = {path if path == "-" else os.path.realpath(path): path for path in follow}
+            inputs = {path: Ranks(setup, path, index) for index, path in enumerate(paths.values())}
     try:
         server = NodeServer.for_operator(endpoint)
     except OSError as error:
@@ -56,17 +61,3 @@ def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings
     finally:
         for follower in followers:
             follower.stop()
-
-
-def _inputs(
-    paths: tuple[str, ...], run: str | None, rank_offset: int, settings: dict[str, Any]
-) -> dict[str, "Ranks"]:
-    from trainstat.launch.ranks import Ranks, Setup
-
-    # Followers start their exporters later, on threads, where a bad setting would go unseen.
-    config.disabled()
-    program = "stdin" if paths[0] == "-" else os.path.splitext(paths[0])[0]
-    # With "thread", no server process can be left behind while this one stops.
-    setup = Setup(program, run, rank_offset, {**settings, "serve": "thread"})
-    distinct = {path if path == "-" else os.path.realpath(path): path for path in paths}
-    return {path: Ranks(setup, path, position) for position, path in enumerate(distinct.values())}

@@ -1,8 +1,5 @@
 """A rank that serves itself from a thread, with no node directory."""
 
-from contextlib import suppress
-from queue import Empty
-
 from trainstat.model.status import Status
 from trainstat.node.history import History
 from trainstat.outputs import http
@@ -11,20 +8,22 @@ from trainstat.outputs.routes import routes
 from trainstat.runtime import threads
 from trainstat.runtime.config import Endpoint
 from trainstat.runtime.descriptors import Descriptor
+from trainstat.store.worker import Worker
 
-_LOOK_SECONDS = 2.0
 
+class LoneServer(Worker):
+    """Its job is to keep the history between requests."""
 
-class LoneServer:
+    interval = 2.0
+
     def __init__(self, listener: Descriptor, endpoint: Endpoint, reporter: Reporter) -> None:
+        super().__init__("history", reporter.faults)
         self._reporter = reporter
         self._history = History(messages=http.is_private(endpoint, listener))
         self._looking = threads.Lock()
-        self._closing: threads.SimpleQueue[None] = threads.SimpleQueue()
         self._http = http.HttpServer(listener, endpoint, routes(reporter.series, self._status))
         self.port = self._http.port
-        with suppress(RuntimeError):  # out of threads: the history then grows with each request
-            threads.start(self._keep_looking, "trainstat-history")
+        self.start()
 
     @classmethod
     def open(cls, endpoint: Endpoint, reporter: Reporter) -> "LoneServer | None":
@@ -37,24 +36,15 @@ class LoneServer:
         return cls(listener, endpoint, reporter)
 
     def close(self) -> None:
-        self._closing.put(None)
+        self.request(last=True)
         self._http.close()
 
     def _status(self) -> Status:
-        self._look()
+        self.job()
         return self._history.status()
 
-    def _look(self) -> None:
+    def job(self) -> bool:
         with self._looking:
             snapshot = self._reporter.snapshot()
             self._history.add([snapshot] if snapshot else [])
-
-    def _keep_looking(self) -> None:
-        while True:
-            with suppress(Empty):
-                return self._closing.get(timeout=_LOOK_SECONDS)
-            try:
-                self._look()
-            except Exception as error:  # noqa: BLE001
-                message = f"cannot keep the history: {error!r}"
-                self._reporter.faults.report("internal", message, key="history")
+        return True

@@ -42,13 +42,6 @@ def settle(endpoint: Endpoint) -> Endpoint:
     return separate if in_use or served_elsewhere(directory.path_of(endpoint)) else endpoint
 
 
-def problem(path: Path, endpoint: Endpoint) -> str:
-    return (
-        f"nothing serves {endpoint.url()} here: a server in another container's network has "
-        f"{path}, and shows this rank there. Give each container its own TRAINSTAT_DIR"
-    )
-
-
 def sweep(path: Path) -> None:
     """Delete the markers that killed servers have left."""
     for file in _markers(path):

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty
 
 from trainstat.model.snapshot import Snapshot
 from trainstat.model.status import Status
@@ -59,7 +58,8 @@ class NodeServer:
         self._faults = 0
         self._http = http.HttpServer(listener, endpoint, routes(self._reader.series, self._status))
         self._stay_until = 0.0
-        self._stopping: threads.SimpleQueue[None] = threads.SimpleQueue()
+        self._serving = threads.Lock()  # released by `stop`
+        self._serving.acquire()
         # An operator who shares the directory with containers means to serve them.
         self._sign_of_life = operator or Lock(network.marker(self._directory))
         with suppress(OSError):
@@ -94,17 +94,14 @@ class NodeServer:
         try:
             with suppress(RuntimeError):  # out of threads: statuses are then taken at each sweep
                 threads.start(self._reader.watch, "trainstat-watch")
-            while True:
-                with suppress(Empty):
-                    self._stopping.get(timeout=TICK_SECONDS)
-                    break
+            while not self._serving.acquire(timeout=TICK_SECONDS):
                 if not self._wanted() or until():
                     break
         finally:
             self._leave()
 
     def stop(self) -> None:
-        self._stopping.put(None)
+        self._serving.release()
 
     def _status(self) -> Status:
         self._reader.show(self._remember)
@@ -122,11 +119,8 @@ class NodeServer:
         with suppress(OSError):
             self._keep_locks()
         anyone = self._reader.sweep(self._remember)
-        if self._operator:
-            return True
-        if is_held(self._directory / "serve.lock"):
-            return False
-        return anyone or time.monotonic() < self._stay_until
+        is_needed = anyone or time.monotonic() < self._stay_until
+        return bool(self._operator) or (is_needed and not is_held(self._directory / "serve.lock"))
 
     def _keep_locks(self) -> None:
         directory.prepare(self._directory)

@@ -38,7 +38,7 @@ class ServerStarter(Worker):
         self._alone: LoneServer | None = None
         self._announce = True
         self._refusals, self._problem = 0, ""
-        self._protection = Protection(self._directory)
+        self._protection = Protection(endpoint, self.faults)
         self._check_due = 0.0
 
     def start(self) -> None:
@@ -55,19 +55,22 @@ class ServerStarter(Worker):
             return True
         try:
             directory.prepare(self._directory)
-            self._check_protection()
+            self._protection.look()
             if self._alone and not self._can_share():
                 return True
             self._stop_serving_alone()
-            is_ours_to_take = not is_held(self._directory / "serve.lock")
-            refusal = self._protection.refusal(signature.of(self._endpoint))
-            if is_ours_to_take and refusal and not self._port_is_locked():
+            is_free = not is_held(self._directory / "serve.lock") and not self._port_is_locked()
+            if is_free and (refusal := self._protection.refusal()):
                 return self._refused(refusal)
-            if is_ours_to_take and not refusal and (taken := take_port(self._endpoint)):
+            if is_free and (taken := take_port(self._endpoint)):
                 self._serve(*taken)
-                self._check_protection()
+                self._protection.look()
             elif network.served_elsewhere(self._directory):
-                return self._refused(network.problem(self._directory, self._endpoint))
+                return self._refused(
+                    f"nothing serves {self._endpoint.url()} here: a server in another container's "
+                    f"network has {self._directory}, and shows this rank there. Give each "
+                    "container its own TRAINSTAT_DIR"
+                )
             else:
                 self._compare_settings()
                 self.interval, self._check_due = _GLANCE_SECONDS, time.monotonic() + _CHECK_SECONDS
@@ -104,12 +107,14 @@ class ServerStarter(Worker):
             self.faults.report("serve", problem, key="serve")
         return False
 
-    def _serve(self, listener: Descriptor, lock: Descriptor) -> None:
+    def _serve(self, listener: Descriptor, lock: Descriptor | None) -> None:
         if self._announce:
             http.announce(self._endpoint, listener)
-        if not signature.read(self._directory) and not any(self._directory.glob("*.json")):
+        if lock and not signature.read(self._directory) and not any(self._directory.glob("*.json")):
             # The disk is full and no rank got a snapshot in, so the node's server would show none.
             lock.close()
+            lock = None
+        if lock is None:
             self._alone = LoneServer(listener, self._endpoint, self._reporter)
             return
         if not self._in_thread and daemon.can_launch():
@@ -126,17 +131,12 @@ class ServerStarter(Worker):
 
     def _serve_alone(self) -> bool:
         """Without a directory, serve this rank from a thread, unless another has the port."""
-        if refusal := self._protection.refusal(signature.of(self._endpoint)):
+        if refusal := self._protection.refusal():
             return self._refused(refusal)
         if self._alone is None:
-            try:
-                listener = http.listen(self._endpoint)
-            except OSError:
-                return False
-            if self._announce:
-                http.announce(self._endpoint, listener)
-            self._alone = LoneServer(listener, self._endpoint, self._reporter)
-        return True
+            with suppress(OSError):
+                self._serve(http.listen(self._endpoint), None)
+        return self._alone is not None
 
     def _can_share(self) -> bool:
         """Whether the directory takes data again, or an operator's server wants the port."""
@@ -170,10 +170,6 @@ class ServerStarter(Worker):
     def _fall_back(self, cause: str) -> None:
         self._in_thread = True
         self.faults.warn(f"cannot start a server process ({cause}), so a thread serves instead")
-
-    def _check_protection(self) -> None:
-        if problem := self._protection.look():
-            self.faults.warn(problem, key="downgrade")
 
     def _compare_settings(self) -> None:
         """Tell a rank that asked for an address, TLS or a token that it is not getting them."""

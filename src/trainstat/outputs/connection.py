@@ -5,7 +5,8 @@ It is not an `ssl.SSLSocket`, which would own the descriptor and which gevent re
 
 import io
 import ssl
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 from trainstat.runtime.descriptors import Descriptor
 
@@ -33,39 +34,28 @@ class Plain(io.RawIOBase):
         return len(data)
 
 
-class Secure(io.RawIOBase):
+class Secure(Plain):
     """The server's side of TLS. The first read does the handshake."""
 
-    def __init__(self, plain: Plain, context: ssl.SSLContext) -> None:
-        self._plain = plain
+    def __init__(self, descriptor: Descriptor, timeout: float, context: ssl.SSLContext) -> None:
+        super().__init__(descriptor, timeout)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
-
-    def readable(self) -> bool:
-        return True
 
     def readinto(self, buffer: Any) -> int:
         while True:
             try:
-                data = self._tls.read(len(buffer))
-            except ssl.SSLWantReadError:
-                pass
-            else:
-                buffer[: len(data)] = data
-                return len(data)
+                with suppress(ssl.SSLWantReadError):
+                    return cast(int, self._tls.read(len(buffer), buffer))
             finally:
-                self._send()  # the handshake's next step, or an alert
-            if not (received := self._plain.read(_CHUNK)):
+                super().write(self._outgoing.read())  # the handshake's next step, or an alert
+            if not (count := super().readinto(buffer)):
                 return 0
-            self._incoming.write(received)
+            self._incoming.write(buffer[:count])
 
     def write(self, data: Any) -> int:
         rest = memoryview(data)
         while rest:
             rest = rest[self._tls.write(rest[:_CHUNK]) :]
-            self._send()
+            super().write(self._outgoing.read())
         return len(data)
-
-    def _send(self) -> None:
-        if self._outgoing.pending:
-            self._plain.write(self._outgoing.read())

@@ -157,8 +157,9 @@ class HttpServer:
 
     def _answer(self, connection: Descriptor) -> None:
         try:
-            plain = Plain(connection, IDLE_SECONDS)
-            _Handler(Secure(plain, self._tls) if self._tls else plain, connection, self)
+            client = connection, IDLE_SECONDS
+            stream = Secure(*client, self._tls) if self._tls else Plain(*client)
+            _Handler(stream, connection, self)  # type: ignore[arg-type]
         except (OSError, ValueError):
             pass  # the client left, stalled, or speaks another protocol
         finally:
@@ -177,11 +178,8 @@ def _shut_down(descriptor: Descriptor) -> None:
 
 class _Handler(BaseHTTPRequestHandler):
     server: HttpServer  # type: ignore[assignment]
+    client_address: Descriptor  # type: ignore[assignment]
     server_version, sys_version = "trainstat", ""
-
-    def __init__(self, stream: io.RawIOBase, descriptor: Descriptor, server: HttpServer) -> None:
-        self._descriptor = descriptor
-        super().__init__(stream, ("", 0), server)  # type: ignore[arg-type]
 
     def setup(self) -> None:
         self.rfile, self.wfile = io.BufferedReader(self.request), self.request
@@ -193,8 +191,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif not self._authorised():
             self._reply(401, _LOCKED)
         elif path in self.server.routes:
-            accept = self._header("Accept")
-            compress = gzip_accepted(self._header("Accept-Encoding"))
+            accept = self.headers.get("Accept", "")
+            compress = gzip_accepted(self.headers.get("Accept-Encoding", ""))
             self._allow(IDLE_SECONDS)
             body, content_type = self.server.shared[path].get(
                 (choose_encoder(accept)[1], compress), lambda: self._render(path, accept, compress)
@@ -212,20 +210,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _allow(self, seconds: float) -> None:
         """Keep this connection's place for so long, even if others are waiting."""
-        if self._descriptor in self.server.connections:
-            self.server.connections[self._descriptor] = monotonic() + seconds
+        if self.client_address in self.server.connections:
+            self.server.connections[self.client_address] = monotonic() + seconds
 
     def _render(self, path: str, accept: str, compress: bool) -> tuple[bytes, str]:
         body, content_type = self.server.routes[path](accept)
         return gzip.compress(body, compresslevel=1) if compress else body, content_type
 
-    def _header(self, name: str) -> str:
-        return self.headers.get(name, "")
-
     def _authorised(self) -> bool:
         if self.server.token is None:
             return True
-        scheme, _, text = self._header("Authorization").partition(" ")
+        scheme, _, text = self.headers.get("Authorization", "").partition(" ")
         offered = text.strip().encode()
         if scheme.lower() == "basic":  # a browser's prompt, with the token as the password
             try:
