@@ -12,9 +12,9 @@ import trustme
 from click.testing import CliRunner
 
 from tests.support import documents
-from tests.support.documents import Server, busy_rank, hung_run, loop, pool, run
+from tests.support.documents import Server, busy_rank, crashed_run, ended, hung_run, loop, pool, run
 from trainstat.cli import main
-from trainstat.model.status import Scalar
+from trainstat.model.status import Chart, Line, Scalar
 
 HUNG = documents.status(hung_run())
 HOSTILE = "\x1b]0;title\x07\x9b2J\r\n\u202e[red]x[/nothing] :smile:"
@@ -49,8 +49,10 @@ def test_every_name_is_shown_with_no_empty_column_and_no_false_zero():
     with Server(documents.status(run(only, steps_per_second=0.004, step=5, planned_steps=9000))):
         shown = re.sub(" +", " ", status())
     assert "No findings" in shown
-    assert "step 5 of 9,000\nsteps/s 0.004\n" in shown
-    assert "Pool Recent hits\na >99.9%\nb >99.9%\nc >99.9%\nd >99.9%\ne 30%\n" in shown
+    assert "step 5 of 9,000\nsteps/s 0.004 by the clock, recently\n" in shown
+    assert (
+        "Recent hits\nPools of requests\na >99.9%\nb >99.9%\nc >99.9%\nd >99.9%\ne 30%\n" in shown
+    )
     assert "Exporter error: otlp, 2 times on rank 0. An OTLP push failed." in shown
 
 
@@ -58,6 +60,65 @@ def test_a_loss_that_is_not_finite_says_so_whatever_its_key():
     spoilt = busy_rank(0, loss=None, scalars=(Scalar("fit", "Train/Loss", None, 3),))
     with Server(documents.status(run(spoilt, loss=None))):
         assert "loss not finite" in status()
+
+
+def words(document):
+    with Server(document):
+        return re.sub(" +", " ", status())
+
+
+def test_an_ended_runs_finding_is_told_with_that_run_below_the_live_ones():
+    crash = "old died: raised KeyError 1 rank; ended 5 min ago, after 5 min\n"
+    crash += "Crashed old, rank 0 5 min ago\nRank 0 raised KeyError. Try pdb.\n"
+    runs = hung_run(), crashed_run()
+    shown = words(documents.status(*runs, findings=runs[1].findings + runs[0].findings))
+    assert (shown.splitlines()[2][:9], shown.endswith(crash)) == ("Hang job,", True)
+    shown = words(documents.status(run(busy_rank(0)), crashed_run()))
+    assert (shown.splitlines()[1], shown.endswith(crash)) == ("No findings in a live run", True)
+    shown = words(documents.status(crashed_run()))
+    assert f"{crash}samples/s 128 by the clock, over the whole run\n" in shown
+
+
+def test_each_cell_has_the_worst_value_and_an_ended_rank_has_no_recent_rate():
+    shown = words(documents.status(documents.uneven_run()))
+    assert "\ncuda 40% (rank 0) 40 GiB (rank 1) 0\n" in shown
+    assert "\ntrain loss 0.25 to 0.75\n" in shown
+    assert "latest latest total\njit 100 to 85 (rank 1) 15% (rank 1) 900\n" in shown
+    assert "\ntrain 9 64 (rank 1)\n" in shown
+    assert "\n 2 finished 0.5 1 GiB 90% 1,200\n" in shown
+
+
+def test_nothing_is_said_twice_or_in_two_ways():
+    how = {"state": "stopped", "end": ended("was stopped by SIGTERM", "stopped")}
+    phases = {"forward": 0.9904, "data": 0.0103, "other": 0.0097}
+    shown = words(documents.status(run(documents.rank(0, **how), phases=phases, **how)))
+    assert re.findall("stopped[^\n\\d]*", shown) == ["stopped by SIGTERM ", "stopped by SIGTERM"]
+    assert "forward 99%, data 1%, other 1%" in shown
+
+
+def test_trends_say_what_is_left_out_and_a_stale_value_is_not_the_latest():
+    line = Line("a", (0.5, None))
+    chart = Chart("pool_hits", "Pool hits", "share", (line,), left_out=3, note="of requests")
+    shown = words(documents.status(run(busy_rank(0), chart_times=(0, 60), charts=(chart,))))
+    assert (
+        "Highest Unit\nPool hits, a ▄ 50% share of requests\nPool hits: 3 more not drawn" in shown
+    )
+    assert "Latest" not in shown
+
+
+@pytest.mark.parametrize("output", [[], ["--json"]])
+def test_check_tells_health_findings_and_no_answer_apart(output):
+    status("--check", *output, expect=1)
+    healthy = run(busy_rank(0), name="new")
+    with Server() as server:
+        for code, runs in (
+            (0, [healthy]),
+            (3, [hung_run(), crashed_run()]),
+            (4, [healthy, crashed_run()]),
+        ):
+            server.status = documents.status(*runs)
+            assert status("--check", *output, expect=code) == status(*output, expect=0)
+    assert "cannot be used with --watch" in status("--check", "--watch", expect=2)
 
 
 def test_one_ranks_details():

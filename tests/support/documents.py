@@ -72,6 +72,41 @@ def hung_run(size=3, culprit=2, seconds=360):
     return run(*ranks, findings=(finding,), chart_times=times, charts=(chart,))
 
 
+def ended(text, reason="exception", ago=300):
+    return model.ShownEnding(reason, None, NOW - ago, False, text)
+
+
+def crashed_run(name="old"):
+    end = ended("raised KeyError")
+    crash = Finding(name, "0", "crash", None, end.time, "Rank 0 raised KeyError. Try `pdb`.")
+    only = busy_rank(0, state="died", causes=("crash",), end=end)
+    return run(only, name=name, state="died", end=end, findings=(crash,), samples_per_second=128)
+
+
+def uneven_run():
+    """Each rank is the worst at something, and rank 2 has ended."""
+
+    def reporting(number, hits, memory, loss, nodes, speed, **fields):
+        optimized = {"nodes_before": 100, "nodes_after": nodes, "node_reduction": 1 - nodes / 100}
+        return busy_rank(
+            number,
+            samples_per_second=speed,
+            loops=(loop("train", steps=9, samples_per_second=speed),),
+            scalars=(model.Scalar("train", "loss", loss, 0),),
+            pools=(pool("cuda", hits, memory_bytes=memory, retries=0),),
+            gc=(make(model.Gc, name="python", pause_seconds=1 + number),),
+            optimizations=(make(model.Optimization, name="jit", **optimized),),
+            freezings=(make(model.Freezing, name="jit", dead_nodes_removed=900, **optimized),),
+            **fields,
+        )
+
+    return run(
+        reporting(0, 0.4, 2**20, 0.25, 60, 128),
+        reporting(1, 0.9, 40 * 2**30, 0.75, 85, 64),
+        reporting(2, 0.9, 2**20, 0.5, 60, 7, state="finished", end=ended("completed", "completed")),
+    )
+
+
 def run_named_everywhere(text):
     """A run with `text` in every string that a job can set."""
     stack = Stack((Frame(text, 1, text, False),), text, text)

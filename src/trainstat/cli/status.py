@@ -1,17 +1,14 @@
 import json
-import time
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+import msgspec
 
 from trainstat.cli.options import usage_errors
-
-if TYPE_CHECKING:
-    from trainstat.cli.terminal.client import Client, NoStatus
-
-WATCH_SECONDS = 2
+from trainstat.model.status import Status
 
 
 @click.command()
@@ -29,14 +26,13 @@ WATCH_SECONDS = 2
     type=click.Path(exists=True, dir_okay=False),
     help="Trust the server's certificate if it is, or is signed by, one in this PEM file.",
 )
-def status(
-    url: str | None,
-    watch: bool,
-    as_json: bool,
-    rank: str | None,
-    token_file: str | None,
-    ca_cert: str | None,
-) -> None:
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Exit with 0 without findings, 1 without an answer, 3 with a finding in a live run, "
+    "and 4 with findings only in ended runs.",
+)
+def status(watch: bool, as_json: bool, rank: str | None, check: bool, **server: Any) -> None:
     """Show a node's findings, runs and ranks, as its status page does.
 
     URL is a server's address, such as node7 or https://node7:23640. Without it, the TRAINSTAT_*
@@ -48,39 +44,19 @@ def status(
     with usage_errors():
         if as_json and rank is not None:
             raise ValueError("--json prints every rank, so it cannot be used with --rank")
-        client = Client(url, token_file, ca_cert)
-    if watch:
-        with suppress(KeyboardInterrupt):
-            if as_json:
-                _print_lines(_answers(client))
-            else:
-                screen.watch(_answers(client), client.url, rank)
-        return
-    try:
-        document = client.fetch()
-    except NoStatus as error:
-        raise click.ClickException(str(error)) from None
-    if as_json:
-        click.echo(json.dumps(document, indent=2))
-    else:
-        screen.show(document, client.url, rank)
-
-
-def _answers(client: "Client") -> Iterator["dict[str, Any] | NoStatus"]:
-    """A server comes and goes with its jobs, so watching goes on without one."""
-    from trainstat.cli.terminal.client import NoStatus
-
-    while True:
-        try:
-            yield client.fetch()
-        except NoStatus as error:
-            yield error
-        time.sleep(WATCH_SECONDS)
-
-
-def _print_lines(answers: Iterator["dict[str, Any] | NoStatus"]) -> None:
-    for answer in answers:
-        if isinstance(answer, dict):
-            click.echo(json.dumps(answer))
+        if check and watch:
+            raise ValueError("--check exits with its verdict, so it cannot be used with --watch")
+        client = Client(**server)
+    document = {} if watch else client.fetch()
+    answers: Iterable[dict[str, Any] | NoStatus] = client.watch() if watch else [document]
+    with suppress(KeyboardInterrupt):
+        if not as_json:
+            screen.show(answers, client.url, rank, watch=watch)
         else:
-            click.echo(answer, err=True)
+            for answer in answers:
+                if isinstance(answer, NoStatus):
+                    click.echo(answer, err=True)
+                else:
+                    click.echo(json.dumps(answer, indent=None if watch else 2))
+    if check and document["findings"]:
+        sys.exit(3 if msgspec.convert(document, Status).live_findings() else 4)

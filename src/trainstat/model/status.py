@@ -2,7 +2,8 @@
 
 None means not measured. Times are Unix times by the server's clock, durations are in seconds, and
 shares are from 0 to 1. "Recent" is about the last 30 s, or the last few steps if they take longer;
-for a rank that has ended, it is its whole life. Any string may come from the job: show it as text.
+for a rank that has ended, it is its whole life, and a silent rank has none. Rates are by the clock,
+so evaluation and checkpoints count too. Any string may come from the job: show it as text.
 """
 
 from msgspec import Struct
@@ -66,6 +67,7 @@ class Optimization(Struct, frozen=True):
     memory_before_bytes: float | None
     memory_after_bytes: float | None
     compute_reduction: float | None  # a share; negative after growth
+    node_reduction: float | None = None  # likewise
 
 
 class Freezing(Struct, frozen=True):
@@ -77,6 +79,7 @@ class Freezing(Struct, frozen=True):
     nodes_before: float | None  # of the latest run, as are the rest
     nodes_after: float | None
     memory_savings_bytes: float | None
+    node_reduction: float | None = None  # a share; negative after growth
 
 
 class ShownEnding(Struct, frozen=True):
@@ -134,7 +137,9 @@ class Chart(Struct, frozen=True):
     key: str  # "throughput", "loss", "data_wait", "memory" or "pool_hits"; others may follow
     title: str
     unit: str  # "samples/s", "steps/s", "bytes", "share", or "" for a plain number
-    lines: tuple[Line, ...]  # at most 8
+    lines: tuple[Line, ...]  # at most 8: those with the lowest latest values
+    left_out: int = 0  # how many more there are
+    note: str = ""  # what the values are measured by, or are a share of
 
 
 class Run(Struct, frozen=True):
@@ -164,7 +169,11 @@ class Status(Struct, frozen=True):
     version: int
     time: float  # take ages from this, and not from the viewer's clock
     release: str  # the server's
-    # The gravest first. Those of an ended run stay until another run of its name begins.
+    # The live runs', gravest first; then an ended run's, until another run of its name begins.
     findings: tuple[Finding, ...]
     runs: tuple[Run, ...]  # the running ones by name, then the ended ones, the latest first
     errors: dict[str, int]  # the server's own, by kind; only those above 0
+
+    def live_findings(self) -> list[Finding]:
+        live = [f for run in self.runs if run.state == "running" for f in run.findings]
+        return [finding for finding in self.findings if finding in live]

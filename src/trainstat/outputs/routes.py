@@ -14,6 +14,15 @@ from trainstat.outputs.page import PAGE
 def routes(series: Callable[[], Iterable[Series]], status: Callable[[], Status]) -> Routes:
     return {
         "/metrics": lambda accept: prometheus.render(series(), accept),
-        "/status.json": lambda accept: (msgspec.json.encode(status()), "application/json"),
+        "/status.json": lambda accept: (
+            msgspec.json.encode(_live_first(status())),
+            "application/json",
+        ),
         "/": lambda accept: (PAGE, "text/html; charset=utf-8"),
     }
+
+
+def _live_first(status: Status) -> Status:
+    live = status.live_findings()
+    findings = sorted(status.findings, key=lambda finding: finding not in live)
+    return msgspec.structs.replace(status, findings=tuple(findings))

@@ -4,7 +4,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import documents
-from tests.support.documents import busy_rank, hung_run, pool, run
+from tests.support.documents import NOW, busy_rank, crashed_run, hung_run, pool, run
+from trainstat.model.status import Chart, Line
 
 pytestmark = pytest.mark.full
 
@@ -56,6 +57,28 @@ def test_every_column_and_the_whole_of_a_long_name_fit_the_screen(show, width):
     for cell in page.locator("tr.rank").first.locator("td").all():
         expect(cell).to_be_visible()
     assert page.evaluate(CUT_OFF) == []
+
+
+def test_on_a_phone_every_button_has_room_for_a_finger(show):
+    page = show(hung_run(64), crashed_run(), **PHONE)
+    heights = page.locator("button, a").evaluate_all("all => all.map((each) => each.offsetHeight)")
+    assert len(heights) > 70
+    assert min(heights) >= 44
+
+
+@pytest.mark.parametrize("width", [360, 1000, 1280])
+def test_time_labels_do_not_touch(show, width):
+    charts = tuple(Chart(key, key, "", (Line("mean", (1, 2)),)) for key in "abcdef")
+    runs = (
+        run(busy_rank(0), name=str(span), chart_times=(NOW + 1 - span, NOW + 9), charts=charts)
+        for span in (2, 10, 30, 70, 88, 110, 230, 700, 1790)
+    )
+    page = show(*runs, viewport={"width": width, "height": 640})
+    gaps = page.locator(".plot").evaluate_all("""plots => plots.map((plot) => {
+        const boxes = [...plot.querySelectorAll(".x")].map((x) => x.getBoundingClientRect());
+        return boxes.map((box, index) => box.left - (boxes[index - 1]?.right ?? -99));
+    })""")
+    assert min(map(min, gaps)) >= 8
 
 
 def test_among_64_ranks_the_odd_one_is_listed_and_any_is_reached_by_keyboard(show):

@@ -1,24 +1,28 @@
 """Ask a server for its status, and say what to do if that fails."""
 
-import http.client
 import json
 import ssl
+import time
+from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
+import click
 import msgspec
 
 from trainstat.diagnosis.words import printable
 from trainstat.model.status import VERSION, Status
 from trainstat.runtime import config
 
-TIMEOUT_SECONDS = 10
+TIMEOUT_SECONDS, WATCH_SECONDS = 10, 2
 MAX_BYTES = 64 * 2**20
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-class NoStatus(Exception):
+class NoStatus(click.ClickException):
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))  # it may quote the server
 
@@ -32,11 +36,8 @@ class Client:
         self._token = own.token
         self.url = own.url() if url is None else _complete(url, own)
         self._parts = urlsplit(self.url)
-        self._tls = None
-        if self._parts.scheme == "https":
-            self._tls = _trust(
-                ca_cert, own.tls_cert, check_name=url is not None or not own.tls_cert
-            )
+        check_name, is_tls = url is not None or not own.tls_cert, self._parts.scheme == "https"
+        self._tls = _trust(ca_cert, own.tls_cert, check_name=check_name) if is_tls else None
 
     def fetch(self) -> dict[str, Any]:
         """The document as the server sent it, once it is known to fit `Status`."""
@@ -62,20 +63,24 @@ class Client:
             ) from None
         return document
 
+    def watch(self) -> Iterator[dict[str, Any] | NoStatus]:
+        """A server comes and goes with its jobs, so watching goes on without one."""
+        while True:
+            try:
+                yield self.fetch()
+            except NoStatus as error:
+                yield error
+            time.sleep(WATCH_SECONDS)
+
     def _get(self) -> tuple[int, bytes]:
-        address = self._parts.netloc
-        connection = (
-            http.client.HTTPSConnection(address, timeout=TIMEOUT_SECONDS, context=self._tls)
-            if self._tls
-            else http.client.HTTPConnection(address, timeout=TIMEOUT_SECONDS)
-        )
+        connect = partial(HTTPSConnection, context=self._tls) if self._tls else HTTPConnection
         headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
         try:
-            with closing(connection):
+            with closing(connect(self._parts.netloc, timeout=TIMEOUT_SECONDS)) as connection:
                 connection.request("GET", f"{self._parts.path}/status.json", headers=headers)
                 reply = connection.getresponse()
                 return reply.status, reply.read(MAX_BYTES)
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, HTTPException) as error:
             raise NoStatus(self._advice(error)) from None
 
     def _advice(self, error: Exception) -> str:
@@ -85,11 +90,9 @@ class Client:
                 "that is in the certificate, and give it or its issuer's with --ca-cert."
             )
         reason = getattr(error, "strerror", None) or str(error)[:200]
-        if isinstance(error, ssl.SSLError | ConnectionResetError | http.client.HTTPException):
-            other = "http" if self._tls else "https"
-            return (
-                f"{self.url} broke off the exchange ({reason}). Try {other}://{self._parts.netloc}"
-            )
+        if isinstance(error, ssl.SSLError | ConnectionResetError | HTTPException):
+            other = f"{'http' if self._tls else 'https'}://{self._parts.netloc}"
+            return f"{self.url} broke off the exchange ({reason}). Try {other}"
         return (
             f"no server answers at {self.url} ({reason}). A job starts one: try `trainstat run -- "
             "python train.py` or `trainstat demo`. If a job is running, set the same "

@@ -2,37 +2,45 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
 from rich.console import RenderableType
 from rich.text import Text
 
 from trainstat.cli.terminal import formats, widgets
 from trainstat.cli.terminal.reports import reports
 from trainstat.model.status import Rank, Run
+from trainstat.outputs.status import causes
+from trainstat.outputs.status.tables import CLOCK, REQUESTS
 
 MAX_ROWS = 12  # with more ranks, a terminal lists only some
 OTHER_ROWS = 4
+_NO_RATES = dict.fromkeys(("phases", "step_seconds", "samples_per_second"))  # once ended
 
 
 def side_by_side(run: Run, now: float, *, every: bool) -> Iterator[RenderableType]:
-    ranks = list(run.ranks) if every or len(run.ranks) <= MAX_ROWS else _notable(run)
+    ranks = list(run.ranks)
+    if not every and len(ranks) > MAX_ROWS:  # those at fault, and a few to compare them with
+        others = [rank for rank in ranks if not rank.causes]
+        ranks = [rank for rank in ranks if rank.causes][:MAX_ROWS] + others[:OTHER_ROWS]
     columns: list[widgets.Column] = [
         ("Rank", _label),
         ("State", lambda rank: _state(rank, now)),
         ("Time", lambda rank: widgets.phase_bar(rank.phases, 12)),
-        ("Mostly in", lambda rank: widgets.phase_shares(rank.phases, most=1)),
-        ("Step time", lambda rank: formats.duration(rank.step_seconds)),
+        ("Mostly in\nof its time", lambda rank: widgets.phase_shares(rank.phases, most=1)),
+        ("Step time\nmean", lambda rank: formats.duration(rank.step_seconds)),
         ("Loss", lambda rank: widgets.loss(rank.loss, [rank])),
         ("Memory", lambda rank: formats.size(rank.memory_bytes)),
-        ("Pool hits", lambda rank: widgets.hit_share(_lowest_hit_share(rank))),
+        (f"Pool hits\n{REQUESTS}", lambda rank: widgets.hit_share(_lowest_hit_share(rank))),
         ("Step", lambda rank: formats.count(rank.step)),
-        ("Samples/s", lambda rank: formats.number(rank.samples_per_second)),
+        (f"Samples/s\n{CLOCK}", lambda rank: formats.number(rank.samples_per_second)),
     ]
-    yield widgets.Grid(columns, ranks)
+    rows = [replace(rank, **_NO_RATES) if rank.end and not run.end else rank for rank in ranks]
+    yield widgets.Grid(columns, rows)
     if more := len(run.ranks) - len(ranks):
         yield Text(f"  and {more} more: see one with --rank, or all in a pipe", "dim")
 
 
-def details(rank: Rank, now: float) -> Iterator[RenderableType]:
+def details(run: Run, rank: Rank, now: float) -> Iterator[RenderableType]:
     def ago(time: float | None) -> str | None:
         return None if time is None else f"{formats.age(now - time)} ago"
 
@@ -44,10 +52,10 @@ def details(rank: Rank, now: float) -> Iterator[RenderableType]:
         "Last progress": ago(rank.last_progress),
         "Last report": ago(rank.heartbeat),
         "Phase": rank.phase,
-        "Time": widgets.phase_shares(rank.phases),
+        "Share of its time": widgets.phase_shares(rank.phases),
         "GPU time per step": ", ".join(f"{name} {formats.duration(s)}" for name, s in on_device),
         "Pending collectives": formats.count(rank.pending_collectives),
-        "CPU": formats.percent(rank.cpu_cores),
+        "CPU, of a core": formats.percent(rank.cpu_cores),
         "Memory": formats.size(rank.memory_bytes),
         "Memory limit": formats.size(rank.memory_limit_bytes),
         "Devices": ", ".join(rank.devices),
@@ -61,14 +69,8 @@ def details(rank: Rank, now: float) -> Iterator[RenderableType]:
     if rank.stack:
         yield Text(f"{'Traceback' if rank.stack.exception else 'Stack'}, innermost last", "bold")
         yield from widgets.stack_lines(rank.stack)
-    for grid in reports([rank]):
+    for grid in reports(run, [rank]):
         yield from ("", grid)
-
-
-def _notable(run: Run) -> list[Rank]:
-    """The ranks with a finding, and then the first few others to compare them with."""
-    odd = [rank for rank in run.ranks if rank.causes]
-    return odd[:MAX_ROWS] + [rank for rank in run.ranks if not rank.causes][:OTHER_ROWS]
 
 
 def _label(rank: Rank) -> Text:
@@ -78,23 +80,16 @@ def _label(rank: Rank) -> Text:
 
 
 def _state(rank: Rank, now: float) -> Text:
-    detail: list[widgets.Cell] = []
-    if rank.end:
-        detail = [None if rank.end.reason == "completed" else rank.end.text]
-    elif rank.state == "silent":
-        detail = [f"for {formats.age(now - rank.heartbeat)}"]
-    elif rank.state != "running":
-        since = rank.last_progress
-        detail = [
-            rank.phase and f"in {rank.phase}",
-            None if since is None else f"for {formats.age(now - since)}",
-        ]
+    is_stuck = rank.state != "running" and not rank.end
+    since = rank.heartbeat if rank.state == "silent" else rank.last_progress
+    detail = [rank.phase and f"in {rank.phase}", f"for {formats.age(now - since)}" if since else ""]
     tags = [
-        Text(f"({formats.cause_name(cause)})", widgets.severity([cause]))
+        Text(f"({causes.name(cause)})", widgets.severity([cause]))
         for cause in rank.causes
         if cause not in ("hang", "silent", "crash")  # the state says these
     ]
-    return widgets.joined([widgets.state_label(rank.state), *detail, *tags], " ")
+    label = widgets.state_label(rank.state, rank.end)
+    return widgets.joined([label, *(detail if is_stuck else ()), *tags], " ")
 
 
 def _lowest_hit_share(rank: Rank) -> float | None:

@@ -1,129 +1,60 @@
 """What ranks report by name: loops, logged values, pools, GC, optimisation and freezing."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from rich.text import Text
 
-from trainstat.cli.terminal.formats import change, count, duration, number, percent, precise, size
-from trainstat.cli.terminal.widgets import BAD, Column, Grid, hit_share
-from trainstat.model.status import Rank
+from trainstat.cli.terminal import formats, widgets
+from trainstat.model.status import Rank, Run
+from trainstat.outputs.status.tables import TABLES, Column
+
+_Row = list[tuple[Rank, Any]]  # each rank that has a name, with what it reports under it
+_FORMATS: dict[str, Callable[[Any], widgets.Cell]] = {
+    "bytes": formats.size,
+    "hits": widgets.hit_share,
+    "faults": lambda total: Text(f"{total:,.0f}", widgets.BAD) if total else None,
+}
 
 
-class _Kind(NamedTuple):
-    field: str
-    title: str
-    columns: list[Column]
-    # Chooses the rank that stands for all in a run's table: the first with the highest.
-    oddness: Callable[[Any], float] = lambda item: 0
-
-
-_KINDS = (
-    _Kind(
-        "loops",
-        "Loop",
-        [
-            ("Steps", lambda loop: count(loop.steps)),
-            ("Steps/s", lambda loop: number(loop.steps_per_second)),
-            ("Step time", lambda loop: duration(loop.step_seconds)),
-            ("Data wait", lambda loop: percent(loop.data_wait_share)),
-            ("Samples/s", lambda loop: number(loop.samples_per_second)),
-            ("Tokens/s", lambda loop: number(loop.tokens_per_second)),
-            ("Epochs", lambda loop: count(loop.epochs)),
-        ],
-        lambda loop: int(4 * (loop.data_wait_share or 0)),
-    ),
-    _Kind(
-        "scalars",
-        "Logged",
-        [
-            ("Key", lambda scalar: scalar.key),
-            ("Latest", lambda s: precise(s.value) or ("not finite" if s.nonfinite else None)),
-            (
-                "NaN or infinite",
-                lambda s: Text(f"{s.nonfinite:,.0f}", BAD) if s.nonfinite else None,
-            ),
-        ],
-        lambda scalar: scalar.nonfinite,
-    ),
-    _Kind(
-        "pools",
-        "Pool",
-        [
-            ("Recent hits", lambda pool: hit_share(pool.recent_hit_share)),
-            ("All hits", lambda pool: percent(pool.hit_share)),
-            ("Misses", lambda pool: count(pool.misses)),
-            ("Memory", lambda pool: size(pool.memory_bytes)),
-            ("Peak", lambda pool: size(pool.peak_memory_bytes)),
-            ("Retries", lambda pool: count(pool.retries)),
-            ("Out of memory", lambda pool: count(pool.out_of_memory_errors)),
-        ],
-        lambda pool: 0 if pool.recent_hit_share is None else int(20 * (1 - pool.recent_hit_share)),
-    ),
-    _Kind(
-        "gc",
-        "GC",
-        [
-            ("Cycles", lambda gc: count(gc.cycles)),
-            ("Tensors", lambda gc: count(gc.tensors)),
-            ("Last collected", lambda gc: percent(gc.collected_share)),
-            ("Freed", lambda gc: size(gc.freed_bytes)),
-            ("Paused", lambda gc: duration(gc.pause_seconds)),
-        ],
-    ),
-    _Kind(
-        "optimizations",
-        "Optimisation",
-        [
-            ("Runs", lambda run: count(run.runs)),
-            ("Nodes", lambda run: change(count, run.nodes_before, run.nodes_after)),
-            ("Memory", lambda run: change(size, run.memory_before_bytes, run.memory_after_bytes)),
-            ("Compute saved", lambda run: percent(run.compute_reduction)),
-            ("Fused", lambda run: count(run.fused_chains)),
-        ],
-    ),
-    _Kind(
-        "freezings",
-        "Freezing",
-        [
-            ("Runs", lambda run: count(run.runs)),
-            ("Nodes", lambda run: change(count, run.nodes_before, run.nodes_after)),
-            ("Saved", lambda run: size(run.memory_savings_bytes)),
-            ("Folded", lambda run: count(run.constants_folded)),
-            ("Training ops", lambda run: count(run.training_ops_removed)),
-            ("Dead nodes", lambda run: count(run.dead_nodes_removed)),
-        ],
-    ),
-)
-
-
-def reports(ranks: Sequence[Rank]) -> Iterator[Grid]:
+def reports(run: Run, ranks: Sequence[Rank]) -> Iterator[widgets.Grid]:
     """A table for each kind that these ranks report, with a row for every name."""
-    for kind in _KINDS:
-        if rows := _rows(kind, ranks):
-            columns: list[Column] = [
-                ("Name", lambda row: row.item.name),
-                ("On rank", lambda row: row.rank if len(ranks) > 1 else None),
-                *map(_of_item, kind.columns),
-            ]
-            yield Grid(columns, rows, kind.title)
+    for field, (title, columns) in TABLES.items():
+        rows: defaultdict[tuple[str, str], _Row] = defaultdict(list)
+        for rank in ranks:
+            for item in getattr(rank, field):
+                rows[item.name, getattr(item, "key", "")].append((rank, item))
+        shown: list[widgets.Column] = [
+            ("Name", lambda row: row[0][1].name),
+            ("Key", lambda row: getattr(row[0][1], "key", None)),
+            *((f"{c.heading}\n{c.note}", partial(_cell, c, run, len(ranks))) for c in columns),
+        ]
+        if rows:
+            yield widgets.Grid(shown, [*rows.values()], title)
 
 
-class _Row(NamedTuple):
-    rank: str
-    item: Any
+def _cell(column: Column, run: Run, ranks: int, row: _Row) -> widgets.Cell:
+    """The worst value, and its rank unless all have the same."""
+    if column.is_rate and not run.end:  # an ended rank's are not recent
+        row = [(rank, item) for rank, item in row if not rank.end]
+    values = [reading for rank, item in row if (reading := _reading(column, rank, item))]
+    if not values:
+        return None
+    lowest, highest = (pick(values, key=lambda each: each[0]) for pick in (min, max))
+    value, rank, text = lowest if column.worst == "lowest" else highest
+    if column.worst == "range" and value != math.inf and lowest[2] != text:
+        return f"{lowest[2]} to {text}"
+    is_common = sum(each[2] == text for each in values) == ranks
+    return Text.assemble(text, (f" (rank {rank.rank})", "dim")) if text and not is_common else text
 
 
-def _rows(kind: _Kind, ranks: Sequence[Rank]) -> list[_Row]:
-    rows: dict[tuple[str, str], _Row] = {}
-    for rank in ranks:
-        for item in getattr(rank, kind.field):
-            name = item.name, getattr(item, "key", "")
-            if name not in rows or kind.oddness(item) > kind.oddness(rows[name].item):
-                rows[name] = _Row(rank.rank, item)
-    return list(rows.values())
-
-
-def _of_item(column: Column) -> Column:
-    heading, cell = column
-    return heading, lambda row: cell(row.item)
+def _reading(column: Column, rank: Rank, item: Any) -> tuple[float, Rank, widgets.Cell] | None:
+    if (value := getattr(item, column.field)) is None:
+        is_spoilt = column.field == "value" and item.nonfinite
+        return (math.inf, rank, Text("not finite", widgets.BAD)) if is_spoilt else None
+    format = _FORMATS.get(column.format) or getattr(formats, column.format)
+    before = column.before and format(getattr(item, column.before))
+    return value, rank, f"{before} to {format(value)}" if before else format(value)

@@ -12,33 +12,26 @@ from rich.text import Text
 
 from trainstat.cli.terminal import formats
 from trainstat.cli.terminal.view import view
-from trainstat.cli.terminal.widgets import WARN
+from trainstat.cli.terminal.widgets import WARN, prose
 from trainstat.diagnosis.words import printable
 from trainstat.model.status import Status
 
+_Answer = dict[str, Any] | Exception
 _PIPE_WIDTH = 10_000  # no line is wrapped, so grep finds whole sentences
 
 
-def show(document: dict[str, Any], url: str, rank: str | None) -> None:
+def show(answers: Iterable[_Answer], url: str, rank: str | None, *, watch: bool) -> None:
     console = _console()
-    _print(console, _render(console, document, url, rank))
-
-
-def watch(answers: Iterable[dict[str, Any] | Exception], url: str, rank: str | None) -> None:
-    console = _console()
-    frames = (
-        Text(f"trainstat: {answer}", WARN)
-        if isinstance(answer, Exception)
-        else _render(console, answer, url, rank)
-        for answer in answers
-    )
-    if console.is_interactive:
+    frames = (_render(answer, url, rank, every=not console.is_terminal) for answer in answers)
+    if watch and console.is_interactive:
         with Live(console=console, screen=True, auto_refresh=False) as live:
             for frame in frames:
                 live.update(frame, refresh=True)
     else:
         for frame in frames:
-            _print(console, Group(frame, ""))
+            with console.capture() as captured:
+                console.print(Group(frame, "") if watch else frame)
+            print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
 def _console() -> Console:
@@ -54,15 +47,8 @@ def _console() -> Console:
     )
 
 
-def _render(
-    console: Console, document: dict[str, Any], url: str, rank: str | None
-) -> RenderableType:
-    status = msgspec.convert(formats.all_printable(document), Status)
-    rank = None if rank is None else printable(rank)
-    return Group(*view(status, url, rank, every=not console.is_terminal))
-
-
-def _print(console: Console, frame: RenderableType) -> None:
-    with console.capture() as captured:
-        console.print(frame)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+def _render(answer: _Answer, url: str, rank: str | None, *, every: bool) -> RenderableType:
+    if isinstance(answer, Exception):
+        return Text.assemble(prose(f"trainstat: {answer}"), style=WARN)
+    status = msgspec.convert(formats.all_printable(answer), Status)
+    return Group(*view(status, url, rank and printable(rank), every=every))

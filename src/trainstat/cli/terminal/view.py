@@ -1,8 +1,8 @@
-"""The status as a list of lines and tables: the findings first, and then each run."""
+"""The status as a list of lines and tables: the live findings first, and then each run."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 from rich.console import RenderableType
@@ -12,6 +12,8 @@ from trainstat.cli.terminal import formats, ranks, widgets
 from trainstat.cli.terminal.reports import reports
 from trainstat.model.finding import Finding
 from trainstat.model.status import Chart, Run, Status
+from trainstat.outputs.status import causes
+from trainstat.outputs.status.tables import CLOCK
 
 _SPARK_WIDTH = 20
 _FORMATS = {"bytes": formats.size, "share": formats.percent}
@@ -21,37 +23,47 @@ def view(status: Status, url: str, rank: str | None, *, every: bool) -> Iterator
     """With `rank`, that rank's details in each run. With `every`, a row for every rank."""
     clock = time.strftime("%H:%M:%S", time.localtime(status.time))
     yield Text.assemble(("trainstat", "bold"), (f"  {url}  {clock}", "dim"))
+    live = status.live_findings()
     if not status.runs:
-        yield "No rank has reported yet. Try `trainstat run -- COMMAND` or `trainstat demo`."
-    elif not status.findings and status.runs[0].state == "running":
-        yield Text("No findings", "green")
-    for finding in status.findings:
-        yield from _finding(finding, status)
+        yield "No rank has reported yet. Start one: trainstat run -- COMMAND, or trainstat demo"
+    elif not live and status.runs[0].state == "running":
+        yield Text("No findings in a live run" if status.findings else "No findings", "green")
+    for finding in live:
+        run = next(run for run in status.runs if finding in run.findings)
+        yield from ("", *_finding(finding, run, status.time))
     for kind, total in status.errors.items():
         yield widgets.error_line(kind, total, " in the server")
 
     for run in status.runs:
         yield from ("", _heading(run, status.time))
-        if rank is not None:
-            found = [each for each in run.ranks if each.rank == rank]
-            yield from ranks.details(found[0], status.time) if found else [f"No rank {rank} here."]
-        elif run.state == "running" or run is status.runs[0]:
-            yield from _run(run, status, every=every)
+        is_open = run.state == "running" or run is status.runs[0]
+        for own in run.findings if run.state != "running" else ():
+            news = [f for f in status.findings if replace(f, message=own.message) == own]
+            if news or is_open:
+                yield from _finding(news[0] if news else own, run, status.time)
+        if found := [each for each in run.ranks if each.rank == rank]:
+            yield from ranks.details(run, found[0], status.time)
+        elif rank is not None:
+            yield f"No rank {rank} here."
+        elif is_open:
+            yield from _run(run, status.time, every=every)
 
 
-def _finding(finding: Finding, status: Status) -> Iterator[RenderableType]:
-    name = formats.cause_name(finding.cause)
+def _finding(finding: Finding, run: Run, now: float) -> Iterator[RenderableType]:
+    """A live run's finding is news. That of a run that has ended is told as its past."""
+    past = run.state != "running"
+    name = causes.name(finding.cause, past=past)
     where = [finding.run, finding.rank and f"rank {finding.rank}", finding.phase]
     heading = [
         Text(name[:1].upper() + name[1:], widgets.severity([finding.cause])),
         Text(", ".join(filter(None, where)), "bold"),
-        Text(f"began {formats.age(status.time - finding.since)} ago", "dim"),
+        Text(f"{'' if past else 'began '}{formats.age(now - finding.since)} ago", "dim"),
     ]
-    yield from ("", widgets.joined(heading, "  "), finding.message)
-    for run in status.runs:
-        for rank in run.ranks if finding in run.findings else ():
-            if rank.rank == finding.rank and rank.stack and finding.cause in ("hang", "crash"):
-                yield from widgets.stack_lines(rank.stack, most=3)
+    yield widgets.joined(heading, "  ")
+    yield widgets.prose(finding.message)
+    for rank in run.ranks:
+        if rank.rank == finding.rank and rank.stack and finding.cause in ("hang", "crash"):
+            yield from widgets.stack_lines(rank.stack, most=3)
 
 
 def _heading(run: Run, now: float) -> Text:
@@ -67,38 +79,39 @@ def _heading(run: Run, now: float) -> Text:
     when = f"started {formats.age(now - run.started)} ago"
     if end := run.end:
         ago, lasted = formats.age(now - end.time), formats.age(end.time - run.started)
-        when = f"{end.text} {ago} ago, after {lasted}"
-    return widgets.joined(
-        [Text(run.name, "bold"), widgets.state_label(state), Text(f"{size}; {when}", "dim")], "  "
-    )
+        when = f"ended {ago} ago, after {lasted}"
+    label = widgets.state_label(state, run.end)
+    return widgets.joined([Text(run.name, "bold"), label, Text(f"{size}; {when}", "dim")], "  ")
 
 
-def _run(run: Run, status: Status, *, every: bool) -> Iterator[RenderableType]:
+def _run(run: Run, now: float, *, every: bool) -> Iterator[RenderableType]:
     step = formats.count(run.step)
     if step and run.planned_steps:
         step += f" of {formats.count(run.planned_steps)}"
-    progress = [
-        widgets.figure("step", step),
-        widgets.figure("time left", formats.age(run.seconds_left)),
-        widgets.figure("loss", widgets.loss(run.loss, run.ranks)),
-        widgets.figure("goodput", formats.percent(run.goodput)),
-    ]
-    speed = [
-        widgets.figure("steps/s", formats.number(run.steps_per_second)),
-        widgets.figure("samples/s", formats.number(run.samples_per_second)),
-        widgets.figure("tokens/s", formats.number(run.tokens_per_second)),
-    ]
-    yield from filter(
-        None, (widgets.joined(progress), widgets.joined(speed), widgets.phase_shares(run.phases))
-    )
+    goodput = formats.percent(run.goodput)
+    progress = {
+        "step": step,
+        "time left": formats.age(run.seconds_left),
+        "loss": widgets.loss(run.loss, run.ranks),
+        "goodput": goodput and f"{goodput} of the run's time",
+    }
+    speed = {
+        "steps/s": formats.number(run.steps_per_second),
+        "samples/s": formats.number(run.samples_per_second),
+        "tokens/s": formats.number(run.tokens_per_second),
+    }
+    span = "recently" if run.state == "running" else "over the whole run"
+    shares = {f"share of time, {span}:": widgets.phase_shares(run.phases)}
+    lines = widgets.figures(progress), widgets.figures(speed, f"{CLOCK}, {span}")
+    yield from filter(None, (*lines, widgets.figures(shares)))
     yield from _errors(run)
-    for finding in run.findings:
-        if finding not in status.findings:
-            yield from _finding(finding, status)
-    yield from ("", *ranks.side_by_side(run, status.time, every=every))
+    yield from ("", *ranks.side_by_side(run, now, every=every))
     if len(run.chart_times) > 1 and run.charts:
         yield from ("", _trends(run))
-    for grid in reports(run.ranks):
+        for chart in run.charts:
+            if chart.left_out:
+                yield Text(f"{chart.title}: {chart.left_out} more not drawn", "dim")
+    for grid in reports(run, run.ranks):
         yield from ("", grid)
 
 
@@ -113,19 +126,20 @@ def _trends(run: Run) -> widgets.Grid:
     """Each line of the page's charts, as a chart of its own."""
     rows = [replace(chart, lines=(line,)) for chart in run.charts for line in chart.lines]
     span = formats.age(run.chart_times[-1] - run.chart_times[0])
+    last = "Latest" if run.state == "running" else "At the end"
     columns: list[widgets.Column] = [
         ("Name", lambda chart: f"{chart.title}, {chart.lines[0].label}"),
         (f"Last {span}", _sparkline),
-        ("Latest", lambda chart: _reading(chart, lambda known: known[-1])),
-        ("Highest", lambda chart: _reading(chart, max)),
+        (last, lambda chart: _highest(chart, chart.lines[0].values[-1:])),
+        ("Highest", lambda chart: _highest(chart, chart.lines[0].values)),
+        ("Unit", lambda chart: f"{chart.unit} {chart.note}" if chart.note else None),
     ]
     return widgets.Grid(columns, rows, "Trend")
 
 
-def _reading(chart: Chart, choose: Callable[[list[float]], float]) -> str | None:
-    known = [value for value in chart.lines[0].values if value is not None]
-    text = _FORMATS.get(chart.unit, formats.precise)(choose(known) if known else None)
-    return f"{text} {chart.unit}" if text and chart.unit.endswith("/s") else text
+def _highest(chart: Chart, values: tuple[float | None, ...]) -> str | None:
+    known = (value for value in values if value is not None)
+    return _FORMATS.get(chart.unit, formats.precise)(max(known, default=None))
 
 
 def _sparkline(chart: Chart) -> Text:

@@ -1,6 +1,8 @@
 """Small pieces that several parts of the view use."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -12,10 +14,10 @@ from trainstat.cli.terminal import formats
 from trainstat.diagnosis.nonfinite import is_loss
 from trainstat.model.finding import SEVERE
 from trainstat.model.stack import Stack
-from trainstat.model.status import Rank
+from trainstat.model.status import Rank, ShownEnding
 
 Cell = Text | str | None
-Column = tuple[str, Callable[[Any], Cell]]
+Column = tuple[str, Callable[[Any], Cell]]  # a heading's second line says what it covers
 
 BAD, WARN = "bold red", "bold yellow"
 _STATES = {"running": "green", "waiting": "yellow", "hung": BAD, "silent": BAD, "died": BAD}
@@ -31,7 +33,7 @@ _PHASES = {
     "compile": "light_salmon3",
     "other": "grey66",
 }
-_WORDS = ("Name", "Key", "Rank", "State", "Time", "Mostly in")  # the columns that are not numbers
+_WORDS = ("Name", "Key", "Rank", "State", "Time", "Mostly in", "Unit")  # and not numbers
 _NAME_WIDTH = 40  # a longer name is folded onto more lines before a column is given up for it
 
 
@@ -39,40 +41,50 @@ def severity(causes: Iterable[str]) -> str:
     return BAD if any(cause in SEVERE for cause in causes) else WARN
 
 
-def state_label(state: str) -> Text:
-    return Text.assemble((state, _STATES.get(state, "dim")))
+def state_label(state: str, end: ShownEnding | None = None) -> Text:
+    """With how it ended, in words that do not repeat the state."""
+    how = ""
+    if end and end.reason != "completed":
+        words = end.text.removeprefix("was ")
+        how = words.removeprefix(state) if words.startswith(state) else f": {end.text}"
+    return Text.assemble((state, _STATES.get(state, "dim")), how)
+
+
+def prose(text: str) -> Text:
+    """One of our sentences, in which backticks mark code."""
+    parts = enumerate(re.split("`([^`]+)`", text))
+    return Text.assemble(*((part, "cyan" if index % 2 else "") for index, part in parts))
 
 
 def joined(parts: Iterable[Cell], separator: str = "   ") -> Text:
     return Text(separator).join(Text.assemble(part) for part in parts if part)
 
 
-def figure(label: str, value: Cell) -> Text | None:
-    return (
-        Text.assemble((f"{label} ", "dim"), Text.assemble(value, style="bold")) if value else None
-    )
+def figures(values: Mapping[str, Cell], note: str = "") -> Text:
+    shown = [
+        Text.assemble((f"{label} ", "dim"), Text.assemble(value, style="bold"))
+        for label, value in values.items()
+        if value
+    ]
+    return joined([*shown, Text(note, "dim")] if shown else [])
 
 
 def phase_bar(phases: Mapping[str, float] | None, width: int) -> Text | None:
     bar, total = Text(), 0.0
     for phase, share in (phases or {}).items():
         total += share
-        bar.append("━" * (round(total * width) - len(bar)), _phase_style(phase))
+        bar.append("━" * (round(total * width) - len(bar)), _PHASES.get(phase, "cyan"))
     return bar or None
 
 
 def phase_shares(phases: Mapping[str, float] | None, most: int | None = None) -> Text | None:
     largest = sorted((phases or {}).items(), key=lambda item: -item[1])[:most]
     shares = [
-        Text.assemble((phase, _phase_style(phase)), f" {formats.percent(share)}")
+        Text.assemble((phase, _PHASES.get(phase, "cyan")), f" {formats.percent(share)}")
         for phase, share in largest
         if share >= 0.001
     ]
     return joined(shares, ", ") or None
-
-
-def _phase_style(phase: str) -> str:
-    return _PHASES.get(phase, "cyan")
 
 
 def hit_share(share: float | None) -> Text | None:
@@ -90,9 +102,9 @@ def loss(value: float | None, ranks: Iterable[Rank]) -> Cell:
 
 
 def error_line(kind: str, total: int, where: str) -> Text:
-    meaning = (catalog.ERROR_KINDS | catalog.SERVER_ERROR_KINDS).get(kind, "").replace("`", "")
+    meaning = (catalog.ERROR_KINDS | catalog.SERVER_ERROR_KINDS).get(kind, "")
     heading = (f"Exporter error: {kind}", "yellow")
-    return Text.assemble(heading, f", {formats.plural(total, 'time')}{where}. {meaning}")
+    return Text.assemble(heading, f", {formats.plural(total, 'time')}{where}. ", prose(meaning))
 
 
 def stack_lines(stack: Stack, most: int | None = None) -> list[Text]:
@@ -101,40 +113,36 @@ def stack_lines(stack: Stack, most: int | None = None) -> list[Text]:
     lines = []
     for frame in (own or stack.frames)[-most:] if most else stack.frames:
         place = f" {frame.file.rpartition('/')[2] if most else frame.file}:{frame.line}"
-        lines.append(
-            Text.assemble((f"  {frame.function}", "" if frame.library else "bold"), (place, "dim"))
-        )
+        function = f"  {frame.function}", "" if frame.library else "bold"
+        lines.append(Text.assemble(function, (place, "dim")))
     if stack.exception:
         lines.append(Text("  " + ": ".join(filter(None, (stack.exception, stack.message))), "red"))
     return lines
 
 
+@dataclass
 class Grid:
     """A table without empty columns. The last columns make way on a narrow terminal."""
 
-    def __init__(self, columns: Sequence[Column], rows: Sequence[Any], title: str = "") -> None:
-        self._title = title
-        cells = {heading: [cell(row) for row in rows] for heading, cell in columns}
-        self._columns = [
-            (heading, [Text.assemble(cell or "") for cell in column])
-            for heading, column in cells.items()
-            if any(column)
-        ]
+    columns: Sequence[Column]
+    rows: Sequence[Any]
+    title: str = ""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         table = Table(box=None, pad_edge=False, header_style="dim")
         shown, room = list[list[Text]](), options.max_width + 2
-        for heading, cells in self._columns:
-            if heading == "Time" and console.color_system is None:
+        for heading, cell_of in self.columns:
+            cells = [Text.assemble(cell_of(row) or "") for row in self.rows]
+            if not any(cells) or (heading == "Time" and console.color_system is None):
                 continue  # a bar says nothing without its colours
-            label = self._title if heading == "Name" else heading
-            width = max(len(label), *(cell.cell_len for cell in cells))
+            label = self.title if heading == "Name" else heading.strip()
+            width = max(*map(len, label.split("\n")), *(cell.cell_len for cell in cells))
             room -= 2 + min(width, _NAME_WIDTH)
             if room < 0 and len(shown) >= 2:
                 break
             table.add_column(
                 Text(label, "bold not dim" if heading == "Name" else ""),
-                justify="left" if heading in _WORDS else "right",
+                justify="left" if heading.partition("\n")[0] in _WORDS else "right",
                 overflow="fold",
                 no_wrap=width <= _NAME_WIDTH,
             )

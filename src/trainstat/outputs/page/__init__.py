@@ -1,11 +1,13 @@
 """The status page. Its files are joined into one document, which asks only for `/status.json`."""
 
-import json
 from pathlib import Path
+
+import msgspec
 
 from trainstat import catalog
 from trainstat.diagnosis.nonfinite import LOSS_KEY
 from trainstat.model.finding import SEVERE
+from trainstat.outputs.status import causes, tables
 
 _SCRIPTS = ("dom", "format", "parts", "chart", "tables", "ranks", "findings", "run", "main")
 
@@ -14,11 +16,14 @@ def _read(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-_CONSTANTS = (
-    f"const SEVERE = {json.dumps(SEVERE)};\n"
-    f"const LOSS_KEY = /{LOSS_KEY.pattern}/i;\n"
-    f"const ERROR_KINDS = {json.dumps(catalog.ERROR_KINDS | catalog.SERVER_ERROR_KINDS)};\n"
-)
+_SHARED = {
+    "SEVERE": SEVERE,
+    "LOSS_KEY": LOSS_KEY.pattern,
+    "ERROR_KINDS": catalog.ERROR_KINDS | catalog.SERVER_ERROR_KINDS,
+    "CAUSES": causes.NAMES,
+    "TABLES": tables.TABLES,
+}
+_CONSTANTS = f"const {{ {', '.join(_SHARED)} }} = {msgspec.json.encode(_SHARED).decode()};\n"
 
 PAGE = (
     _read("page.html")

@@ -7,7 +7,7 @@ function charts(run, view) {
   return drawable && h("div.charts", null, run.charts.map((each) => chart(each, run, view)));
 }
 
-function chart({ key, title, unit, lines }, run, view) {
+function chart({ key, title, unit, note, lines, left_out }, run, view) {
   const times = run.chart_times;
   const [start, end] = [times[0], times.at(-1)];
   const format = unit === "bytes" ? bytes : unit === "share" ? percent : (value) => number(value, 4);
@@ -55,11 +55,11 @@ function chart({ key, title, unit, lines }, run, view) {
   const legend = lines.map(({ label, values }, index) => {
     const shown = pointed ? at : values.findLastIndex((value) => value != null);
     const value = values[shown] == null ? "not measured" : h("b", null, format(values[shown]));
-    const earlier = shown !== at && shown >= 0 && ` at ${clock(times[shown])}`;
+    const earlier = shown >= 0 && (shown !== at || !(pointed || isLive(run))) && ` at ${clock(times[shown])}`;
     return h("li", { key: label }, swatch(colour(index)), named(label), " ", value, earlier);
   });
   const caption = [
-    h("h3", null, title, unit.endsWith("/s") && h("small", null, ` ${unit}`)),
+    h("h3", null, title, note && h("small", null, ` ${unit === "share" ? "%" : unit} ${note}`)),
     pointed && h("time", null, clock(times[at])),
   ];
   return h(
@@ -68,6 +68,7 @@ function chart({ key, title, unit, lines }, run, view) {
     h("figcaption", null, caption),
     plot,
     h("ul.legend", null, legend),
+    left_out > 0 && h("small", null, `${left_out} of ${lines.length + left_out} lines not drawn`),
   );
 }
 
@@ -94,10 +95,9 @@ function valueTicks(values, unit) {
   return Array.from({ length }, (_, index) => (first + index) * step);
 }
 
-// Up to three round times, as [time, text].
+// Up to three round times, as [time, text], far enough apart for the narrowest chart.
 function timeTicks(start, end) {
-  const fits = (size) => Math.floor(end / size) - Math.ceil(start / size) < 3;
-  const step = TIME_STEPS.find(fits) ?? end - start;
+  const step = TIME_STEPS.find((size) => size >= 0.4 * (end - start)) ?? end - start;
   const ticks = [];
   for (let time = Math.ceil(start / step) * step; time <= end; time += step) {
     ticks.push([time, clock(time, step < 60)]);

@@ -14,8 +14,8 @@ const number = measured((value, digits = 3) => {
 const percent = measured((share) => {
   if (share > 0 && share < 0.001) return "<0.1%";
   if (share < 1 && share > 0.999) return ">99.9%";
-  const nearEnd = (share > 0 && share < 0.01) || (share > 0.99 && share < 1);
-  return `${(100 * share).toFixed(nearEnd ? 1 : 0)}%`;
+  const nearEnd = Math.abs(share) < 0.01 || (share > 0.99 && share < 1);
+  return `${Number((100 * share).toFixed(nearEnd ? 1 : 0))}%`;
 });
 
 const bytes = measured((value) => {
@@ -30,7 +30,7 @@ const duration = measured((seconds) => {
   return seconds < 60 ? `${number(seconds)} s` : age(seconds);
 });
 
-// A long time, to the second or coarser.
+// A long time, rounded down as in the sentence of a finding.
 const age = measured((seconds) => {
   const whole = Math.max(0, Math.round(seconds));
   const minutes = Math.floor(whole / 60);
@@ -47,12 +47,14 @@ const clock = measured((time, withSeconds = true) =>
 
 const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
-// "1 → 2", if both were measured.
-const change = (format, before, after) =>
-  before == null || after == null ? null : `${format(before)} → ${format(after)}`;
+const causeNames = (cause, words = cause.replaceAll("_", " ")) =>
+  Object.hasOwn(CAUSES, cause) ? CAUSES[cause] : [words, `had a ${words}`];
+const causeName = (cause) => causeNames(cause)[0];
+const pastName = (cause) => causeNames(cause)[1];
 
-const CAUSES = new Map([
-  ["nonfinite", "NaN or infinity"],
-  ["input_bound", "waiting for data"],
-]);
-const causeName = (cause) => CAUSES.get(cause) ?? cause.replaceAll("_", " ");
+// What follows the state of an ended run or rank, without repeating it.
+function howItEnded(state, { reason, text }) {
+  if (reason === "completed") return "";
+  const words = text.replace(/^was /, "");
+  return words.startsWith(state) ? words.slice(state.length) : `: ${text}`;
+}

@@ -9,7 +9,7 @@ const views = new Map(); // by a run's id
 
 // Of the runs that had ended when they were first seen, only the top one starts open.
 function viewOf(run) {
-  if (!views.has(run.id)) views.set(run.id, { open: run.state === "running" || run === latest.runs[0] });
+  if (!views.has(run.id)) views.set(run.id, { open: isLive(run) || run === latest.runs[0] });
   return views.get(run.id);
 }
 
@@ -32,16 +32,19 @@ function render() {
 
 function draw(status) {
   const { findings, runs } = status;
-  const live = runs.filter((run) => run.state === "running").length;
-  const counts = [live > 0 && plural(live, "live run"), runs.length > live && `${runs.length - live} ended`];
-  const headlines = findings.map(({ cause, rank }) => causeName(cause) + (rank == null ? "" : `, rank ${rank}`));
+  const live = runs.filter(isLive).length;
+  const tally = [live > 0 && plural(live, "live run"), runs.length > live && `${runs.length - live} ended`];
+  const current = findings.filter((finding) => isLive(runOf(finding, runs)));
+  // While a run is live, the title is about live runs alone.
+  const headlines = (live > 0 ? current : findings).map((finding) => headline(finding, runs));
+  const clear = findings.length > 0 ? "No findings in a live run" : "No findings";
   document.title = [...headlines.slice(0, 1), "trainstat"].join(" · ");
-  patch(document.getElementById("summary"), counts.filter(Boolean).join(", "));
+  patch(document.getElementById("summary"), tally.filter(Boolean).join(", "));
   patch(document.getElementById("announcement"), headlines.join("; "));
   document.getElementById("empty").hidden = runs.length > 0;
   patch(
     document.querySelector("main"),
-    findingsView(findings, runs, status.time) || (live > 0 && h("p.clear", null, "No findings")),
+    findingsView(current, runs, status.time) || (live > 0 && h("p.clear", null, clear)),
     errorList(Object.entries(status.errors), () => " in this server"),
     runs.map((run) => runView(run, status)),
   );
@@ -70,13 +73,13 @@ async function ask() {
 
 async function poll() {
   const { status, problem, refused } = await ask();
-  if (refused) {
+  // A promise resolves once, so there is one next poll however often the button is pressed.
+  new Promise((next) => {
     // Asking again unbidden would open the browser's password prompt every second.
-    const retry = h("button.link", { onclick: poll }, "Try again");
-    return showProblem(problem, " Give the token as the password, with any user name. ", retry);
-  }
-  setTimeout(poll, POLL_MS);
-  showProblem(problem);
+    if (!refused) setTimeout(next, POLL_MS);
+    const retry = h("button.link", { onclick: next }, "Try again");
+    showProblem(problem, refused && [" Give the token as the password, with any user name. ", retry]);
+  }).then(poll);
   if (status) {
     [latest, answeredAt] = [status, Date.now() / 1000];
     for (const id of views.keys()) if (!status.runs.some((run) => run.id === id)) views.delete(id);

@@ -13,6 +13,16 @@ const severity = (causes) =>
 
 const stateLabel = (state) => h("span.state", { "data-state": state }, state);
 
+const isLive = (run) => run.state === "running";
+
+// An ended rank's rates cover its whole life, so they do not belong among a live run's recent ones.
+const counts = (rank, run) => !(rank.end && isLive(run));
+
+// One of our sentences, in which backticks mark code.
+const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", null, part) : part));
+
+const notFinite = () => h("span.bad.value", null, "not finite");
+
 // A phase keeps its colour in every run and rank.
 function phaseColour(phase) {
   if (PHASES.has(phase)) return `var(--${phase})`;
@@ -44,27 +54,27 @@ function phaseLegend(phases) {
 const meter = (share) =>
   h("span.meter", null, h("i", { style: `width:${100 * Math.min(Math.max(share, 0), 1)}%` }));
 
-// A list of [label, value], without those that have no value.
+// A list of [label, value, note], without those that have no value.
 function facts(selector, pairs) {
   const present = pairs.filter(([, value]) => value != null && value !== false);
-  const items = present.map(([label, value]) =>
-    h("div", { key: label }, h("dt", null, label), h("dd", null, value)),
+  const items = present.map(([label, value, note]) =>
+    h("div", { key: label }, h("dt", null, label, note && h("span.note", null, ` ${note}`)), h("dd", null, value)),
   );
   return items.length > 0 && h(selector, null, items);
 }
 
-// `columns` are [heading, cell of a row, class]. One without a value in any row is left out.
+// `columns` are [heading, cell of a row, { kind, note }]. One without a value in any row is left out.
 // `wrap` turns a row's cells into its elements.
 function table(label, columns, rows, wrap) {
   const filled = columns
-    .map(([heading, cell, kind = "number"]) => ({ heading, kind, cells: rows.map(cell) }))
+    .map(([heading, cell, { kind = "number", note } = {}]) => ({ heading, kind, note, cells: rows.map(cell) }))
     .filter(({ cells }) => cells.some((cell) => cell != null));
-  const headings = filled.map(({ heading, kind }) =>
-    h("th", { key: heading, class: kind, scope: "col" }, heading),
+  const headings = filled.map(({ heading, kind, note }) =>
+    h("th", { key: heading, class: kind, scope: "col" }, heading, note && h("span.note", null, ` ${note}`)),
   );
   const body = rows.map((row, index) => {
-    const cells = filled.map(({ heading, kind, cells }) =>
-      h("td", { key: heading, class: kind, "data-label": heading }, cells[index]),
+    const cells = filled.map(({ heading, kind, note, cells }) =>
+      h("td", { key: heading, class: kind, "data-label": heading, "data-note": note }, cells[index]),
     );
     return wrap(row, cells);
   });
@@ -84,7 +94,7 @@ function errorList(errors, where) {
       { key: kind },
       h("b", null, `Exporter error: ${kind}`),
       ` ${plural(total, "time")}${where(kind)}. `,
-      Object.hasOwn(ERROR_KINDS, kind) && ERROR_KINDS[kind].replaceAll("`", ""),
+      Object.hasOwn(ERROR_KINDS, kind) && prose(ERROR_KINDS[kind]),
     ),
   );
   return items.length > 0 && h("ul.errors", null, items);
@@ -92,9 +102,9 @@ function errorList(errors, where) {
 
 // The loss of some ranks, which says so if one's is NaN or infinite.
 function lossValue(loss, ranks) {
-  const isSpoilt = ({ key, value, nonfinite }) => LOSS_KEY.test(key) && value == null && nonfinite > 0;
+  const isSpoilt = ({ key, value, nonfinite }) => value == null && nonfinite > 0 && RegExp(LOSS_KEY, "i").test(key);
   const spoilt = loss == null && ranks.some((rank) => rank.scalars.some(isSpoilt));
-  return spoilt ? h("span.bad.value", null, "not finite") : number(loss, 4);
+  return spoilt ? notFinite() : number(loss, 4);
 }
 
 // A key handler that calls `move` with a neighbour of `index`, or with the first or the last.

@@ -6,17 +6,18 @@ const OTHER_ROWS = 4;
 function ranksView(run, view, now) {
   const many = run.ranks.length > MAX_ROWS;
   const rows = many && !view.allRows ? notable(run.ranks, view) : run.ranks;
+  const rate = (cell) => (rank) => (counts(rank, run) ? cell(rank) : null);
   const columns = [
-    ["Rank", (rank) => rankButton(rank, view), "name"],
-    ["State", (rank) => rankState(rank, now), "words"],
-    ["Where its time goes", (rank) => phaseBar(rank.phases), "wide"],
+    ["Rank", (rank) => rankButton(rank, view), { kind: "name" }],
+    ["State", (rank) => rankState(rank, now), { kind: "words" }],
+    [isLive(run) ? "Where its time goes" : "Where its time went", rate((rank) => phaseBar(rank.phases)), { kind: "wide" }],
     ["Step", (rank) => count(rank.step)],
-    ["Step time", (rank) => duration(rank.step_seconds)],
-    ["Samples/s", (rank) => number(rank.samples_per_second)],
+    ["Step time", rate((rank) => duration(rank.step_seconds)), { note: "mean" }],
+    ["Samples/s", rate((rank) => number(rank.samples_per_second)), { note: "by the clock" }],
     ["Loss", (rank) => lossValue(rank.loss, [rank])],
-    ["Pool hits", (rank) => hitShare(lowestHitShare(rank))],
+    ["Pool hits", (rank) => hitShare(lowestHitShare(rank)), { note: "of requests" }],
     ["Memory", (rank) => bytes(rank.memory_bytes)],
-    ["CPU", (rank) => percent(rank.cpu_cores)],
+    ["CPU", (rank) => percent(rank.cpu_cores), { note: "of a core" }],
   ];
   const wrap = (rank, cells) => [
     h("tr.rank", { key: rank.rank, class: severity(rank.causes), "data-rank": rank.rank }, cells),
@@ -68,7 +69,7 @@ function tiles(run, view) {
       onfocus: () => update(view, { tile: rank.rank }),
       onkeydown: arrowKeys(index, run.ranks.length, move),
     };
-    return h("button.tile", attributes, named(rank.rank), phaseBar(rank.phases));
+    return h("button.tile", attributes, named(rank.rank), counts(rank, run) && phaseBar(rank.phases));
   });
   return h("div.tiles", { role: "toolbar", "aria-label": "All ranks" }, buttons);
 }
@@ -77,14 +78,14 @@ function rankState(rank, now) {
   const tags = rank.causes
     .filter((cause) => !["hang", "silent", "crash"].includes(cause)) // the state says these
     .map((cause) => h("span.tag", { key: cause, class: severity([cause]) }, causeName(cause)));
-  return [stateLabel(rank.state), " ", h("span.dim", null, stateDetail(rank, now)), tags];
+  return [stateLabel(rank.state), h("span.dim", null, stateDetail(rank, now)), " ", tags];
 }
 
 function stateDetail({ state, end, phase, heartbeat, last_progress }, now) {
-  if (end) return end.reason === "completed" ? null : end.text;
-  if (state === "silent") return `for ${age(now - heartbeat)}`;
+  if (end) return howItEnded(state, end);
+  if (state === "silent") return ` for ${age(now - heartbeat)}`;
   if (state === "running") return null;
-  return [phase && ["in ", named(phase)], last_progress != null && ` for ${age(now - last_progress)}`];
+  return [phase && [" in ", named(phase)], last_progress != null && ` for ${age(now - last_progress)}`];
 }
 
 function rankDetails(rank, run, now) {
@@ -106,7 +107,7 @@ function rankDetails(rank, run, now) {
       ["GPU time per step", onDevice.join(", ") || null],
       ["trainstat", rank.release || null],
     ]),
-    rank.phases && phaseLegend(rank.phases),
+    rank.phases && h("div", null, h("small", null, timeCaption("its", !rank.end)), phaseLegend(rank.phases)),
     errorList(Object.entries(rank.errors), () => ""),
     reports([rank], run),
   ];

@@ -2,9 +2,11 @@
 
 function runView(run, status) {
   const view = viewOf(run);
-  // Findings that are no longer at the top of the page stay with their run.
-  const past = run.findings.filter((own) => !status.findings.some((top) => isSameFinding(own, top)));
-  const timeLabel = run.state === "running" ? "Where the time goes, recently" : "Where the time went";
+  // An ended run keeps its findings. They are folded away with it once another of its name has begun.
+  const asNews = (own) => status.findings.find((each) => isSameFinding(own, each));
+  const past = isLive(run) ? [] : run.findings.map((own) => asNews(own) ?? (view.open && own)).filter(Boolean);
+  const state = runState(run);
+  const whose = run.ranks.length > 1 ? "the ranks'" : "its";
   const toggle = { "aria-expanded": view.open, onclick: () => update(view, { open: !view.open }) };
   return h(
     "article.card",
@@ -13,13 +15,14 @@ function runView(run, status) {
       "header",
       null,
       h("h2", null, h("button.toggle", toggle, named(run.name))),
-      stateLabel(runState(run)),
+      h("span", null, stateLabel(state), run.end && howItEnded(state, run.end)),
       h("span.dim", null, runFacts(run, status.time).join(" · ")),
     ),
+    findingsView(past, [run], status.time),
     view.open && [
-      findingsView(past, [run], status.time),
       figures(run),
-      run.phases && h("section.time", null, h("small", null, timeLabel), phaseBar(run.phases), phaseLegend(run.phases)),
+      run.phases &&
+        h("section.time", null, h("small", null, timeCaption(whose, isLive(run))), phaseBar(run.phases), phaseLegend(run.phases)),
       runErrors(run),
       ranksView(run, view, status.time),
       charts(run, view),
@@ -27,6 +30,8 @@ function runView(run, status) {
     ],
   );
 }
+
+const timeCaption = (whose, live) => `Share of ${whose} time, ${live ? "recently" : "over the whole run"}`;
 
 // A run whose processes live is not "running" to its owner if they have stopped working.
 function runState({ state, ranks }) {
@@ -40,22 +45,25 @@ function runFacts({ ranks, world_size, started, end }, now) {
   const tally = states.map((state) => `${ranks.filter((rank) => rank.state === state).length} ${state}`);
   return [
     states.length > 1 ? `${size}: ${tally.join(", ")}` : size,
-    end ? `${end.text} ${age(now - end.time)} ago, after ${age(end.time - started)}` : `started ${age(now - started)} ago`,
+    end ? `ended ${age(now - end.time)} ago, after ${age(end.time - started)}` : `started ${age(now - started)} ago`,
   ];
 }
 
 function figures(run) {
   const planned = run.step != null && run.planned_steps > 0;
   const progress = planned && [h("small", null, ` of ${count(run.planned_steps)}`), meter(run.step / run.planned_steps)];
-  return facts("dl.figures", [
+  const rates = [run.steps_per_second, run.samples_per_second, run.tokens_per_second];
+  const meaning = `Rates are ${isLive(run) ? "recent" : "averages over the whole run"}. By the clock means that evaluation and checkpoints count too.`;
+  const list = facts("dl.figures", [
     ["Step", run.step != null && [count(run.step), progress]],
     ["Time left", age(run.seconds_left)],
-    ["Steps/s", number(run.steps_per_second)],
-    ["Samples/s", number(run.samples_per_second)],
-    ["Tokens/s", number(run.tokens_per_second)],
+    ["Steps/s", number(run.steps_per_second), "by the clock"],
+    ["Samples/s", number(run.samples_per_second), "by the clock"],
+    ["Tokens/s", number(run.tokens_per_second), "by the clock"],
     ["Loss", lossValue(run.loss, run.ranks)],
-    ["Goodput", percent(run.goodput)],
+    ["Goodput", run.goodput != null && [percent(run.goodput), h("small", null, " of the run's time")]],
   ]);
+  return list && h("section", null, list, rates.some((rate) => rate != null) && h("small.meaning", null, meaning));
 }
 
 function runErrors({ ranks }) {

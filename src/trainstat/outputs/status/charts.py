@@ -8,41 +8,42 @@ from trainstat import catalog
 from trainstat.diagnosis.table import Table
 from trainstat.diagnosis.trail import Trail
 from trainstat.model.status import Chart, Line
-from trainstat.outputs.status import figures, names
+from trainstat.outputs.status import figures, names, tables
 
 MAX_POINTS, MAX_LINES = 121, 8
 
-# By the first half of a column's key: the chart's key, title and unit. The second labels a line.
+# By the first half of a column's key: the chart's key, title, unit and note. The second is a label.
 _CHARTS = {
-    "samples": ("throughput", "Throughput", "samples/s"),
-    "steps": ("throughput", "Throughput", "steps/s"),
-    "loss": ("loss", "Loss", ""),
-    "data_wait": ("data_wait", "Waiting for data", "share"),
-    "memory": ("memory", "Memory", "bytes"),
-    "pool_hits": ("pool_hits", "Pool hits", "share"),
+    "samples": ("throughput", "Throughput", "samples/s", tables.CLOCK),
+    "steps": ("throughput", "Throughput", "steps/s", tables.CLOCK),
+    "loss": ("loss", "Loss", "", ""),
+    "data_wait": ("data_wait", "Waiting for data", "share", tables.STEP_TIME),
+    "memory": ("memory", "Memory", "bytes", ""),
+    "pool_hits": ("pool_hits", "Pool hits", "share", tables.REQUESTS),
 }
+_POOLS = "pools", "count"  # with those for which a history has no room
 
 
 def note(table: Table, trails: list[Trail], now: float) -> None:
     """Add a row for the ranks that are reporting."""
     loops = figures.main_loops(trails)
+    samples = {trail: loop.samples_per_second for trail, loop in loops.items()}
     memory = [trail.fact(catalog.RANK_MEMORY) for trail in trails]
+    reported = [(t, name) for t in trails for name, _ in names.having(t, catalog.POOL_MISSES)]
     row: dict[Hashable, float | None] = {
-        ("samples", "all ranks"): figures.total(
-            {t: x.samples_per_second for t, x in loops.items()}
-        ),
+        ("samples", "all ranks"): figures.total(samples),
         ("steps", "mean"): figures.mean([loop.steps_per_second for loop in loops.values()]),
         ("loss", "mean"): figures.loss(trails),
         ("data_wait", "mean"): figures.mean([loop.data_wait_share for loop in loops.values()]),
         ("memory", "largest rank"): max(filter(None, memory), default=None),
+        _POOLS: len({name for _, name in reported}),
     }
     for key in row:
         table.reserve(key)
     pools: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
-    for trail in trails:
-        for name in trail.latest.values:
-            if (catalog.POOL_MISSES, name) in trail.table.columns:
-                pools[name].append(names.requests(trail, name, names.POOL_SECONDS))
+    for trail, name in reported:
+        if (catalog.POOL_MISSES, name) in trail.table.columns:
+            pools[name].append(names.requests(trail, name, names.POOL_SECONDS))
     for name, counts in pools.items():
         hits, requests = map(sum, zip(*counts, strict=True))
         row["pool_hits", name] = names.ratio(hits, requests)
@@ -65,14 +66,14 @@ def draw(table: Table) -> tuple[tuple[float, ...], tuple[Chart, ...]]:
             lines[kind].append(Line(label, tuple(short)))
     if "samples" in lines:
         lines.pop("steps", None)
-    charts = (Chart(*_CHARTS[kind], _lowest(lines[kind])) for kind in _CHARTS if kind in lines)
+    pools = int(max((count for _, count in table.points(_POOLS)), default=0))
+    charts = []
+    for kind, (key, title, unit, note) in _CHARTS.items():
+        if drawn := sorted(sorted(lines[kind], key=_latest)[:MAX_LINES], key=lambda x: x.label):
+            total = max(len(lines[kind]), pools if kind == "pool_hits" else 0)
+            charts.append(Chart(key, title, unit, tuple(drawn), total - len(drawn), note))
     return tuple(round(table.times[row], 3) for row in rows), tuple(charts)
 
 
-def _lowest(lines: list[Line]) -> tuple[Line, ...]:
-    """Of too many pools, those with the lowest latest hit share."""
-
-    def latest(line: Line) -> float:
-        return next(value for value in reversed(line.values) if value is not None)
-
-    return tuple(sorted(sorted(lines, key=latest)[:MAX_LINES], key=lambda line: line.label))
+def _latest(line: Line) -> float:
+    return next(value for value in reversed(line.values) if value is not None)

@@ -6,18 +6,19 @@ from trainstat import catalog as c
 from trainstat.catalog import Metric
 from trainstat.diagnosis.table import KEPT_SECONDS
 from trainstat.diagnosis.trail import Trail
-from trainstat.model.status import Freezing, Gc, Loop, Optimization, Pool, Scalar
+from trainstat.model.status import Gc, Loop, Pool, Scalar
 
 RECENT_SECONDS = 30.0
 POOL_SECONDS = 35.0  # so that a pool that is reported every 30 s has no gaps
 
-_OPTIMIZATION = (
+# The metrics of each kind of graph pass, in the order of its fields.
+OPTIMIZATION = (
     *(c.OPT_RUNS, c.OPT_FUSED, c.OPT_NODES_BEFORE, c.OPT_NODES_AFTER),
-    *(c.OPT_MEMORY_BEFORE, c.OPT_MEMORY_AFTER, c.OPT_COMPUTE_REDUCTION),
+    *(c.OPT_MEMORY_BEFORE, c.OPT_MEMORY_AFTER, c.OPT_COMPUTE_REDUCTION, c.OPT_NODE_REDUCTION),
 )
-_FREEZING = (
+FREEZING = (
     *(c.FREEZE_RUNS, c.FREEZE_FOLDED, c.FREEZE_TRAINING_OPS, c.FREEZE_DEAD_NODES),
-    *(c.FREEZE_NODES_BEFORE, c.FREEZE_NODES_AFTER, c.FREEZE_SAVINGS),
+    *(c.FREEZE_NODES_BEFORE, c.FREEZE_NODES_AFTER, c.FREEZE_SAVINGS, c.FREEZE_NODE_REDUCTION),
 )
 
 
@@ -92,7 +93,7 @@ def requests(trail: Trail, pool: str, seconds: float) -> tuple[float, float]:
 
 def pools(trail: Trail) -> Iterator[Pool]:
     rest = (c.POOL_MEMORY, c.POOL_PEAK_MEMORY, c.POOL_RETRIES, c.POOL_OOMS)
-    for name, (hits, misses, *others) in _having(trail, (c.POOL_HITS, c.POOL_MISSES, *rest)):
+    for name, (hits, misses, *others) in having(trail, c.POOL_HITS, c.POOL_MISSES, *rest):
         share = None if misses is None else ratio(hits, (hits or 0) + misses)
         latest = None
         if trail.table.get((c.POOL_MISSES, name)) is not None:
@@ -103,19 +104,11 @@ def pools(trail: Trail) -> Iterator[Pool]:
 
 def collections(trail: Trail) -> Iterator[Gc]:
     metrics = (c.GC_CYCLES, c.GC_COLLECTED, c.GC_FREED, c.GC_PAUSE, c.GC_TENSORS, c.GC_RATIO)
-    for name, (cycles, collected, freed, _, tensors, share) in _having(trail, metrics):
+    for name, (cycles, collected, freed, _, tensors, share) in having(trail, *metrics):
         yield Gc(name, cycles, collected, freed, trail.total(c.GC_PAUSE, name), tensors, share)
 
 
-def optimizations(trail: Trail) -> Iterator[Optimization]:
-    return (Optimization(name, *values) for name, values in _having(trail, _OPTIMIZATION))
-
-
-def freezings(trail: Trail) -> Iterator[Freezing]:
-    return (Freezing(name, *values) for name, values in _having(trail, _FREEZING))
-
-
-def _having(trail: Trail, metrics: tuple[Metric, ...]) -> Iterator[tuple[str, list[float | None]]]:
+def having(trail: Trail, *metrics: Metric) -> Iterator[tuple[str, list[float | None]]]:
     """The names that have any of these metrics, each with their values in this order."""
     for name, values in sorted(trail.latest.values.items()):
         if any(metric.name in values for metric in metrics):

@@ -2,21 +2,27 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from trainstat import catalog
 from trainstat.diagnosis import crash, slices, words
 from trainstat.diagnosis.job import QUIET_SECONDS
 from trainstat.diagnosis.nonfinite import is_loss
 from trainstat.diagnosis.trail import STALL_SECONDS, Trail, is_evaluation
 from trainstat.model.finding import Finding
-from trainstat.model.status import Rank, ShownEnding
-from trainstat.outputs.status import names
+from trainstat.model.status import Freezing, Optimization, Rank, ShownEnding
+from trainstat.outputs.status import names, tables
 from trainstat.tracking.timeline import PHASES
+
+_NO_RATES = dict.fromkeys(column.field for column in tables.TABLES["loops"][1] if column.is_rate)
 
 
 def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
     snapshot, loops = trail.latest, names.loops(trail)
     state = _state(trail, findings, now)
-    main = loops[0] if loops and state != "silent" else None
+    if is_silent := state == "silent":  # its last snapshot tells nothing about now
+        loops = tuple(replace(loop, **_NO_RATES) for loop in loops)
+    main, is_live = loops[0] if loops else None, trail.is_running and not is_silent
     pid = trail.fact(catalog.RANK_PID)
     stack = None if state == "finished" else trail.activity.stack
     return Rank(
@@ -31,8 +37,8 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
         last_progress=trail.fact(catalog.LAST_PROGRESS)
         or trail.value(catalog.LAST_STEP, trail.loop),
         end=end(trail),
-        phase=trail.activity.phase if trail.is_running and state != "silent" else None,
-        phases=phases(trail),
+        phase=trail.activity.phase if is_live else None,
+        phases=None if is_silent else phases(trail),
         device_phases=in_order(trail.by_phase(catalog.DEVICE_PHASE)),
         pending_collectives=trail.fact(catalog.PENDING_COLLECTIVES),
         step=step(trail),
@@ -40,7 +46,7 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
         samples_per_second=main.samples_per_second if main else None,
         step_seconds=main.step_seconds if main else None,
         loss=loss(trail)[1],
-        cpu_cores=names.rate(trail, (catalog.RANK_CPU, None)) if trail.is_running else None,
+        cpu_cores=names.rate(trail, (catalog.RANK_CPU, None)) if is_live else None,
         memory_bytes=trail.fact(catalog.RANK_MEMORY),
         memory_limit_bytes=trail.fact(catalog.RANK_MEMORY_LIMIT),
         devices=tuple(sorted(name for (name,) in trail.labelled(catalog.DEVICE_INFO, "device"))),
@@ -50,8 +56,10 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
         scalars=names.scalars(trail),
         pools=tuple(names.pools(trail)),
         gc=tuple(names.collections(trail)),
-        optimizations=tuple(names.optimizations(trail)),
-        freezings=tuple(names.freezings(trail)),
+        optimizations=tuple(
+            Optimization(n, *v) for n, v in names.having(trail, *names.OPTIMIZATION)
+        ),
+        freezings=tuple(Freezing(n, *v) for n, v in names.having(trail, *names.FREEZING)),
     )
 
 
