@@ -26,7 +26,7 @@ def side_by_side(run: Run, now: float, *, every: bool) -> Iterator[RenderableTyp
         ("Rank", _label),
         ("State", lambda rank: _state(rank, now)),
         ("Time", lambda rank: widgets.phase_bar(rank.phases, 12)),
-        ("Mostly in\nof its time", lambda rank: widgets.phase_shares(rank.phases, most=1)),
+        ("Largest share\nof its time", lambda rank: widgets.phase_shares(rank.phases, most=1)),
         ("Step time\nmean", lambda rank: formats.duration(rank.step_seconds)),
         ("Loss", lambda rank: widgets.loss(rank.loss, [rank])),
         ("Memory", lambda rank: formats.size(rank.memory_bytes)),

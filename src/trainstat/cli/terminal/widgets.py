@@ -33,7 +33,7 @@ _PHASES = {
     "compile": "light_salmon3",
     "other": "grey66",
 }
-_WORDS = ("Name", "Key", "Rank", "State", "Time", "Mostly in", "Unit")  # and not numbers
+_WORDS = ("Name", "Key", "Rank", "State", "Time", "Largest share", "Unit")  # and not numbers
 _NAME_WIDTH = 40  # a longer name is folded onto more lines before a column is given up for it
 
 
