@@ -6,6 +6,7 @@
     idle-ID.new     a new rank's greeting, which the server deletes once it watches that process
     port.lock       held by whoever has, or is about to have, the port
     serve.lock      held by an operator's `trainstat serve`, to which others give way
+    protected.lock  held by a rank that was served with a token or TLS, so that none serves without
     ID.network      held by a server that a rank started, and named for the network it listens in
 
 Different releases meet here, so these names and their meaning never change.

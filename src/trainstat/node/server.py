@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty
 
 from trainstat.model.snapshot import Snapshot
 from trainstat.model.status import Status
@@ -59,7 +58,8 @@ class NodeServer:
         self._faults = 0
         self._http = http.HttpServer(listener, endpoint, routes(self._reader.series, self._status))
         self._stay_until = 0.0
-        self._stopping: threads.SimpleQueue[None] = threads.SimpleQueue()
+        self._serving = threads.Lock()  # released by `stop`
+        self._serving.acquire()
         # An operator who shares the directory with containers means to serve them.
         self._sign_of_life = operator or Lock(network.marker(self._directory))
         with suppress(OSError):
@@ -70,7 +70,7 @@ class NodeServer:
         """Take the port, from a stand-in if need be, or raise OSError with the reason."""
         path = directory.path_of(endpoint)
         directory.prepare(path)
-        earlier = signature.read(path)  # now, since a stand-in deletes it on seeing our lock
+        earlier = signature.read(path)  # now, since a stand-in may delete it on seeing our lock
         operator = Lock(path / "serve.lock")
         if not operator.hold():
             raise OSError(f"another `trainstat serve` already serves port {endpoint.port}")
@@ -94,13 +94,14 @@ class NodeServer:
         try:
             with suppress(RuntimeError):  # out of threads: statuses are then taken at each sweep
                 threads.start(self._reader.watch, "trainstat-watch")
-            while not self._stopped_within(TICK_SECONDS) and self._wanted() and not until():
-                pass
+            while not self._serving.acquire(timeout=TICK_SECONDS):
+                if not self._wanted() or until():
+                    break
         finally:
             self._leave()
 
     def stop(self) -> None:
-        self._stopping.put(None)
+        self._serving.release()
 
     def _status(self) -> Status:
         self._reader.show(self._remember)
@@ -114,22 +115,12 @@ class NodeServer:
             if self._faults == 1:
                 log.warning("trainstat: cannot keep the history: %r", error)
 
-    def _stopped_within(self, seconds: float) -> bool:
-        try:
-            self._stopping.get(timeout=seconds)
-        except Empty:
-            return False
-        return True
-
     def _wanted(self) -> bool:
         with suppress(OSError):
             self._keep_locks()
         anyone = self._reader.sweep(self._remember)
-        if self._operator:
-            return True
-        if is_held(self._directory / "serve.lock"):
-            return False
-        return anyone or time.monotonic() < self._stay_until
+        is_needed = anyone or time.monotonic() < self._stay_until
+        return bool(self._operator) or (is_needed and not is_held(self._directory / "serve.lock"))
 
     def _keep_locks(self) -> None:
         directory.prepare(self._directory)
@@ -145,7 +136,10 @@ class NodeServer:
         self._http.close()  # first, so that whoever gets the lock next finds the port free
         self._reader.close()
         with suppress(OSError):
-            if self._lock.is_at(self._directory / "port.lock"):
+            # The ranks that stay behind learn from the signature that they were protected.
+            ranks_stay = any(map(is_held, self._directory.glob("*-*.lock")))
+            is_needed = ranks_stay and signature.protections(signature.of(self._endpoint))
+            if not is_needed and self._lock.is_at(self._directory / "port.lock"):
                 (self._directory / "port.lock").unlink()
         self._lock.close()
         with suppress(OSError):
