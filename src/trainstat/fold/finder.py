@@ -222,7 +222,7 @@ class Finder(Struct):
             if work.repeats <= _MAX_REPEATS and len(passes.held) < MAX_HELD:
                 return
             self._go_without_loader(work, work.source, now)
-        if passes.is_due(now):
+        if passes.settled or len(passes.held) >= _MAX_REPEATS:
             passes.release()
 
     def _go_without_loader(self, work: Work, source: Source, now: float) -> None:

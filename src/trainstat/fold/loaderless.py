@@ -11,7 +11,6 @@ from trainstat.fold.loaders import MAX_HELD
 from trainstat.fold.timeline import Asides
 
 _MANY_TRIALS = 4  # more calls than a step makes to label its own batch
-_HOLD_SECONDS = 10.0
 _MAX_MODELS = 64
 _SEVERAL = "it calls several models, each perhaps on the same batch"
 _REPEATED = "it calls the model several times for one backward pass"
@@ -97,10 +96,6 @@ class Passes(Struct):
             self.held[-1].is_updated = True
             self.held[-1].is_counted |= counted
 
-    def is_due(self, now: float) -> bool:
-        waited = now - self.held[0].ended if self.held else 0.0
-        return self.settled or len(self.held) >= MAX_HELD or waited >= _HOLD_SECONDS
-
     def release(self) -> None:
         for held in self.held:
             samples = _SEVERAL if self.several else held.samples
@@ -124,14 +119,14 @@ class Passes(Struct):
 
     def forget(self) -> None:
         """A loader's batch accounts for what is held."""
-        self.call = None
+        self.call = self.began = None
         self.held.clear()
 
     def stop(self, now: float) -> None:
         """The training loop has a loader again."""
         if self.stopwatch:
             self.stopwatch.end(now, whole=False)
-        self.stopwatch = self.began = None
+        self.stopwatch = None
         self.several = self.settled = False
         self.models.clear()
         self.forget()

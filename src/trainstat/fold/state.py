@@ -45,20 +45,29 @@ class State(Struct):
 
     @classmethod
     def at_birth(cls, born: float) -> "State":
-        timeline, books = Timeline(Lane(0, born, born), born, born), Books()
+        timeline, books = Timeline(Lane(0, born, born), born), Books()
         return cls(timeline, books, Declared(books), Learning(), Timing(timeline, books))
 
     def apply(self, events: list[e.Event]) -> None:
-        lanes = self.lanes
+        timeline, seconds = self.timeline, self.timeline.seconds
         for event in events:
             handle, evidence = _HANDLERS[type(event)]
-            if (lane := lanes.get(event.thread)) is None:
-                lane = Lane(event.thread, event.time, event.time)
-                if evidence:
-                    lanes[event.thread], self.is_watched = lane, True
-            if evidence:
-                self.timeline.note(lane, event.time, evidence)
+            lane, now = timeline.trainer, event.time
+            if event.thread != lane.thread or not 0 < evidence <= lane.evidence:
+                lane = self._note(event, evidence)
+            elif now >= timeline.counted_until:  # the usual case of `_note`, without calls
+                seconds[lane.phase or timeline.idle] += now - timeline.counted_until
+                timeline.counted_until = lane.last = now
+            else:
+                lane.last = now
             handle(self, event, lane)
+
+    def _note(self, event: e.Event, evidence: int) -> Lane:
+        lane = self.lanes.get(event.thread) or Lane(event.thread, event.time, event.time)
+        if evidence:
+            self.lanes[event.thread], self.is_watched = lane, True
+            self.timeline.note(lane, event.time, evidence)
+        return lane
 
     def _finder(self, lane: Lane) -> Finder | None:
         if not self.has_probes or self.learning.framework:
@@ -82,14 +91,17 @@ class State(Struct):
         self.books.leave_to_program(EVAL if evaluates else TRAIN)
 
     def entered(self, event: e.Entered, lane: Lane) -> None:
-        if event.phase == DATA:
-            self.timeline.idle = OTHER
-        elif event.phase in (CHECKPOINT, OPTIMIZER) and (finder := self.finders.get(lane.thread)):
+        if event.phase == DATA and DATA not in lane.stack:
+            self.timeline.idle, lane.data_since = OTHER, event.time
+        elif event.phase == CHECKPOINT and (finder := self.finders.get(lane.thread)):
             finder.draws.evaluation.end(event.time)
         lane.enter(event.phase, event.time)
 
     def left(self, event: e.Left, lane: Lane) -> None:
-        lane.leave(event.phase, event.time, is_wait=event.is_wait)
+        is_wait = event.phase == DATA and event.is_wait and DATA in lane.stack
+        lane.leave(event.phase, event.time)
+        if is_wait:
+            lane.has_waited(event.time)
 
     def progressed(self, event: e.Progressed, lane: Lane) -> None:
         pass
@@ -107,7 +119,8 @@ class State(Struct):
 
     def asked(self, event: e.Asked, lane: Lane) -> None:
         epoch, now = event.epoch, event.time
-        self.timeline.idle = OTHER
+        if DATA not in lane.stack:
+            self.timeline.idle, lane.data_since = OTHER, now
         if epoch.name is not None:
             if stopwatch := self.declared.stopwatches.get(epoch.serial):
                 stopwatch.end_step(now)
@@ -125,10 +138,11 @@ class State(Struct):
 
     def got(self, event: e.Got, lane: Lane) -> None:
         now = event.time
-        stopwatch = self.declared.stopwatches.get(event.epoch.serial)
-        lane.leave(DATA, now, is_wait=stopwatch is None)  # a tracked loop reports its own wait
-        if stopwatch:
+        lane.leave(DATA, now)
+        if stopwatch := self.declared.stopwatches.get(event.epoch.serial):
             stopwatch.batch(event.samples, event.tokens, now - stopwatch.started)  # type: ignore[arg-type]
+        else:  # a tracked loop reports its own wait
+            lane.has_waited(now)
         if self.finders and (finder := self.finders.get(lane.thread)):
             finder.got(event)
 

@@ -1,5 +1,7 @@
 """Which thread trains, and where its time goes."""
 
+from collections import defaultdict
+
 from msgspec import Struct, field
 
 from trainstat.model.phases import (
@@ -59,8 +61,6 @@ class Lane(Struct):
     waited: float | None = None  # in `data` since `take_wait`; None if it never has
 
     def enter(self, phase: str, now: float) -> None:
-        if phase == DATA and DATA not in self.stack:
-            self.data_since = now
         self.stack.append(phase)
         if self.within is None:
             self.phase = phase
@@ -69,17 +69,13 @@ class Lane(Struct):
         else:
             self.phase = phase if phase == COMMUNICATION else self.within
 
-    def leave(self, phase: str, now: float, *, is_wait: bool = True) -> None:
+    def leave(self, phase: str, now: float) -> None:
         """Close the latest phase of this name, if any. Asyncio tasks end theirs in any order."""
         stack = self.stack
         if stack and stack[-1] == phase:
             del stack[-1]
         elif phase in stack:
             del stack[-1 - stack[::-1].index(phase)]
-        else:
-            return
-        if is_wait and phase == DATA and DATA not in stack:
-            self.waited = (self.waited or 0.0) + now - self.data_since
         if phase == self.within and phase not in stack:
             if phase != COMPILE:
                 self.asides.add(self.within_since, now)
@@ -87,6 +83,10 @@ class Lane(Struct):
             self.within_since = now
         top = stack[-1] if stack else None
         self.phase = top if self.within is None or top == COMMUNICATION else self.within
+
+    def has_waited(self, now: float) -> None:
+        if DATA not in self.stack:
+            self.waited = (self.waited or 0.0) + now - self.data_since
 
     def take_wait(self) -> float | None:
         waited, self.waited = self.waited, None if self.waited is None else 0.0
@@ -105,9 +105,8 @@ class Timeline(Struct):
 
     trainer: Lane
     counted_until: float
-    progress: float  # the time of the training thread's latest event
     idle: str = STARTUP  # the phase while none is open
-    seconds: dict[str, float] = {}
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     exported: dict[str, float] = {}
 
     @property
@@ -116,20 +115,16 @@ class Timeline(Struct):
 
     def note(self, lane: Lane, now: float, evidence: int) -> None:
         """Take in the time up to an event, before that changes the lane's phase."""
-        if evidence > lane.evidence:
-            lane.evidence = evidence
+        lane.evidence = max(evidence, lane.evidence)
         if lane is self.trainer or evidence == LEARNS or self._goes_to(lane, now):
-            seconds, phase = self.seconds, self.trainer.phase or self.idle
-            if now >= self.counted_until:  # a reader's event can overtake the training thread's
-                seconds[phase] = seconds.get(phase, 0.0) + now - self.counted_until
-                self.counted_until = now
-            self.trainer, self.progress = lane, now
+            self.advance(now)
+            self.trainer = lane
         lane.last = now
 
     def advance(self, now: float) -> None:
-        passed = max(now - self.counted_until, 0.0)
-        self.seconds[self.phase] = self.seconds.get(self.phase, 0.0) + passed
-        self.counted_until += passed
+        if now >= self.counted_until:  # a reader's event can overtake the training thread's
+            self.seconds[self.trainer.phase or self.idle] += now - self.counted_until
+            self.counted_until = now
 
     def export(self, now: float) -> None:
         self.advance(now)
@@ -153,7 +148,7 @@ class Timeline(Struct):
             kept = max(before, self.exported.get(phase, 0.0))
             if (moved := self.seconds.get(phase, 0.0) - kept) > 0:
                 self.seconds[phase] = kept
-                self.seconds[EVALUATION] = self.seconds.get(EVALUATION, 0.0) + moved
+                self.seconds[EVALUATION] += moved
 
     def _goes_to(self, lane: Lane, now: float) -> bool:
         """Whether a thread that does not learn becomes the training thread.

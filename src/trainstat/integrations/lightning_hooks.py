@@ -6,7 +6,6 @@ from typing import Any
 
 from trainstat.fold.events import Claimed, Drew, Stated, Stepped
 from trainstat.integrations.callbacks import LoopCallback, hooks_never_raise
-from trainstat.integrations.torch.patching import probes
 from trainstat.model.phases import EVALUATION
 from trainstat.registry import Registry
 from trainstat.runtime import account
@@ -171,7 +170,8 @@ class Hooks(LoopCallback):
     def _evaluate(self, evaluating: bool) -> None:
         if self._monitor and evaluating != self._evaluating:
             self._evaluating = evaluating
-            (probes.enter if evaluating else probes.leave)(local.thread, EVALUATION)
+            thread = local.thread
+            (thread.enter if evaluating else thread.leave)(EVALUATION, self._monitor.log.channels)
 
     def _report_progress(self, trainer: Any) -> None:
         if self._monitor:

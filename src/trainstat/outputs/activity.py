@@ -39,7 +39,7 @@ class Activities:
             return Activity(pytorch=pytorch)
         interactive = hasattr(sys, "ps1") or hasattr(builtins, "__IPYTHON__")
         timeline, thread = log.state().timeline, log.trainer()
-        phase, since, word = timeline.phase, timeline.progress, None
+        phase, since, word = timeline.phase, timeline.trainer.last, None
         if thread and thread.word and words.shared and words.shared.is_ours():
             word = Word(words.shared.fileno(), thread.word, since)
         activity = Activity(phase, pytorch, interactive, log.pipelined, word=word)

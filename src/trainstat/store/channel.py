@@ -29,15 +29,13 @@ class Channel:
     point loses nothing, nobody waits for anybody, and the list stays about one batch long.
     """
 
-    __slots__ = ("_adapter", "_commit", "_reported", "append", "items", "limit")
+    __slots__ = ("_adapter", "_commit", "_reported", "items", "limit")
 
     def __init__(self, adapter: Adapter, memo: Any = None) -> None:
         self._adapter = adapter
         self._reported = 0
         self.limit = adapter.batch_size
         self.items: list[Any] = [_State({}, memo)]
-        # Quicker than `add`, but it never folds: for callers whose next item goes through `add`.
-        self.append = self.items.append
         self._commit = nullcontext() if _HAS_GIL else RLock()
 
     def add(self, item: object) -> None:
@@ -52,9 +50,8 @@ class Channel:
     def committed(self) -> _State:
         # Only committed states are shown. Floats summed in other batches can differ in the last
         # bit, and to Prometheus the smallest fall is a counter reset.
-        while (state := self.fold()) is None:
-            pass
-        return state
+        # A fold that wins the second time began after this call, and so has all that it must.
+        return self.fold() or self.fold() or self.items[0]
 
     def problems(self) -> list[str]:
         """One message for each item that was dropped since the previous call."""

@@ -22,7 +22,7 @@ class BatchSize:
     def __init__(self, usual: object = None, collate: object = None) -> None:
         self.usual = usual if type(usual) is int else None
         # PyTorch's own collate function stacks every field along the first dimension.
-        self._stacked = self.usual and getattr(collate, "__name__", "") == "default_collate"
+        self.stacked = self.usual and getattr(collate, "__name__", "") == "default_collate"
         self.unbatched = getattr(collate, "__name__", "") == "default_convert"
         self._reading: int | None = None  # which of `_readings` gave the usual size
 
@@ -35,9 +35,7 @@ class BatchSize:
 
     def count(self, batch: Any) -> int:
         """The number of samples, or raise Ambiguous."""
-        if self._stacked:
-            if type(batch) is list and (shape := getattr(batch[0], "shape", None)):
-                return int(shape[0])  # by far the commonest, and worth a path without calls
+        if self.stacked:
             return _stacked_size(batch)
         if (stated := _stated(batch)) is not None:
             return stated

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from trainstat.fold.events import Asked, Closed, Entered, Epoch, Got, Left, Watching
+from trainstat.fold.events import Asked, Closed, Epoch, Got, Left, Watching
 from trainstat.model.phases import DATA
+from trainstat.runtime import clock
 from trainstat.store.store import Store
 from trainstat.tracking import accelerate, threads
 from trainstat.tracking.batch_size import BatchSize
@@ -115,13 +116,14 @@ def _open_epoch(tracked: Tracked[T]) -> Iterator[T] | None:
 
 def _begin_epoch(tracking: _Tracking, source: Any) -> Iterator[Any]:
     log, thread = tracking.store.part(Log), local.thread
-    log.add(Entered(began := thread.enter(DATA), thread.serial, DATA))
-    inside, thread.inside = thread.inside, DATA
+    thread.enter(DATA, log.channels)
+    began, inside, thread.inside = clock.monotonic(), thread.inside, DATA
     try:
         iterator = iter(source)  # where a DataLoader draws its seed and starts its workers
     finally:
         thread.inside = inside
-        log.add(Left(made := thread.leave(DATA), thread.serial, DATA, False))
+        del thread.open[-1:]
+        thread.record(Left(made := clock.monotonic(), thread.serial, DATA, False), log.channels)
     epoch = Epoch(0, made, made - began, serial_of(source), tracking.name, threads.task())
     kind = _SizedBatches if hasattr(type(iterator), "__len__") else _Batches
     return kind(tracking, iterator, BatchSize.of_loader(source), epoch)
@@ -159,22 +161,25 @@ class _Batches:
         if log is not self._log and not self._open(log):
             return next(self._source)
         epoch, serial = self._epoch, thread.serial
-        log.append(Asked(thread.enter(DATA), serial, epoch))
+        thread.open.append(DATA)
+        thread.record(Asked(clock.monotonic(), serial, epoch), log.channels)
         inside, thread.inside = thread.inside, DATA
         try:
             batch = next(self._source)
             samples, tokens = tracking.counts.of(batch, self._size)
         except BaseException as error:
-            log.add(Left(thread.leave(DATA), serial, DATA, False))
-            blame(error, DATA)
+            del thread.open[-1:]
+            thread.record(Left(clock.monotonic(), serial, DATA, False), log.channels)
+            blame(DATA)
             if isinstance(error, StopIteration):
                 self._close(whole=self._is_whole)
             raise
         finally:
             thread.inside = inside
-        log.add(Got(now := thread.leave(DATA), serial, epoch, samples, tokens))
-        if now >= log.next_poll:
-            log.poll(now)
+        del thread.open[-1:]
+        thread.record(Got(now := clock.monotonic(), serial, epoch, samples, tokens), log.channels)
+        if now >= thread.next_poll:
+            thread.poll(now)
         return batch
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -22,11 +22,8 @@ class Log:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.channel = Channel(_ADAPTER, Totals(State.at_birth(store.born)))
-        self.add, self.append = self.channel.add, self.channel.append
+        self.add, self.channels = self.channel.add, (self.channel,)
         self.pipelined = False  # the rank has sent to or received from single ranks
-        # What can be read only on a thread that trains, and when that is next due.
-        self.poll: Callable[[float], None] = lambda now: None
-        self.next_poll = float("inf")
         self._progress = store.born, clock.wall() - (clock.monotonic() - store.born)
         store.sources.append(self._read)
         store.refreshers.append(self._settle)
@@ -36,10 +33,10 @@ class Log:
         self.add(kind(clock.monotonic(), local.thread.serial, *fields))
 
     def progress(self, kind: Callable[..., Event], *fields: object) -> None:
-        thread = local.thread
-        self.add(kind(now := thread.now(), thread.serial, *fields))
-        if now >= self.next_poll:
-            self.poll(now)
+        thread, now = local.thread, clock.monotonic()
+        thread.record(kind(now, thread.serial, *fields), self.channels)
+        if now >= thread.next_poll:
+            thread.poll(now)
 
     def admits(self, name: str) -> bool:
         # A spawned worker runs the top level of its parent's script again.
@@ -57,7 +54,7 @@ class Log:
         self.note(Settled, final)
 
     def _read(self) -> dict[str, Values]:
-        self.append(Read(clock.monotonic(), 0))
+        self.add(Read(clock.monotonic(), 0))
         totals: Totals = self.channel.committed().memo
         state, names, faults = totals.state, totals.values(), self._store.faults
         for problem in self.channel.problems():
@@ -65,7 +62,7 @@ class Log:
         for subject, message in state.books.warnings.items():
             faults.warn(message, key=("fold", subject))
         if state.is_watched:
-            time = state.timeline.progress
+            time = state.timeline.trainer.last
             if time != self._progress[0]:  # converted once, so that it stands still in a hang
                 self._progress = time, clock.wall() - (clock.monotonic() - time)
             names[RANK][catalog.LAST_PROGRESS] = self._progress[1]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from trainstat.fold.events import Entered, Left
 from trainstat.model.labels import as_label
 from trainstat.model.phases import PHASES
+from trainstat.runtime import clock
 from trainstat.store.store import Store
 from trainstat.tracking.log import Log
 from trainstat.tracking.tensors import is_being_compiled
@@ -24,14 +25,16 @@ class Phase:
         self._store, self._name = store, name
 
     def __enter__(self) -> None:
-        thread, name = local.thread, self._name
-        self._store.parts[Log].add(Entered(thread.enter(name), thread.serial, name))
+        thread, name, log = local.thread, self._name, self._store.parts[Log]
+        thread.open.append(name)
+        thread.record(Entered(clock.monotonic(), thread.serial, name), log.channels)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        thread, name = local.thread, self._name
-        self._store.parts[Log].add(Left(thread.leave(name), thread.serial, name))
+        thread, name, log = local.thread, self._name, self._store.parts[Log]
+        del thread.open[-1:]
+        thread.record(Left(clock.monotonic(), thread.serial, name), log.channels)
         if error is not None:
-            blame(error, name)
+            blame(name)
 
     def __call__(self, function: F) -> F:
         import inspect  # slow to import, and only a decorator needs it

@@ -4,15 +4,20 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from trainstat.runtime import clock, words
+from trainstat.fold.events import Entered, Event, Left
+from trainstat.runtime import clock, process, words
+from trainstat.store.channel import Channel
+
+POLL_SECONDS = 1.0
 
 serials = itertools.count(1)  # of threads, epochs, models and all else that events name
 living: dict[int, "Thread"] = {}
+pollers: list[Callable[[], object]] = []  # each reads what is safe only on a thread that trains
 on_end: list[Callable[["Thread"], None]] = []
 
 _serials_by_id: dict[int, tuple[int, object]] = {}
@@ -20,44 +25,58 @@ _write = words.WORD.pack_into
 
 
 class Thread:
+    """All that a step's wrappers need is in this one object, since each finds the caches cold."""
+
     def __init__(self) -> None:
         self.serial, self.word = next(serials), words.take()
         self.ident, self.native_id = threading.get_ident(), threading.get_native_id()
-        self.open = [""]  # its phases
+        self.open: list[str] = []  # its phases
+        self.next_poll = 0.0
         self.sample: Any = None  # of a device's times, which is marked at each change of phase
         # The phase that the outermost open wrapper began. A module that is called while a batch is
         # loaded, or again during the backward pass, is part of that and no forward pass.
         self.inside: str | None = None
+        self.waits = 0  # for other ranks, that are open
         # The rest belongs to a framework's wrappers.
         self.call: Any = None  # of the outermost module
         self.curious = False  # about the calls within that one
-        self.waits = self.stepping = 0  # its open waits for other ranks, and optimiser steps
+        self.trained: Any = None  # the first model called with gradients since a backward pass
+        self.learns = False  # it has run the latest backward pass
+        self.pretends = False  # its own latest was traced, or on tensors that have no values
+        self.device: Any = None  # where that loss was, unless on the CPU
         self.loss: Any = None  # the program's own, while a framework scales it
         self.microbatches = 1  # into which a pipeline has cut the open step's batch
+        self.stepping = 0  # its open optimiser steps
+        self.has_stepped = False  # since its latest backward pass
+        self.is_between_steps = False  # on a device that is sampled
 
-    def enter(self, phase: str) -> float:
-        """Open a phase, and return the time."""
+    def record(self, event: Event, channels: Iterable[Channel]) -> None:
+        """Record progress, after any change that it has made to `open`."""
+        phase = self.open[-1] if self.open else ""
+        _write(words.memory, self.word, event.time, phase.encode())
+        if self.sample:
+            self.sample.mark(event.time, phase)
+        for channel in channels:
+            items = channel.items  # `channel.add`, without the call
+            items.append(event)
+            if len(items) > channel.limit:
+                channel.fold()
+
+    def enter(self, phase: str, channels: Iterable[Channel]) -> None:
         self.open.append(phase)
-        _write(words.memory, self.word, now := clock.monotonic(), phase.encode())
-        if self.sample:
-            self.sample.mark(now, phase)
-        return now
+        self.record(Entered(clock.monotonic(), self.serial, phase), channels)
 
-    def leave(self, phase: str) -> float:
-        phases = self.open
-        if phases[-1] == phase:
-            del phases[-1]
-        elif phase in phases:
-            phases.remove(phase)
-        _write(words.memory, self.word, now := clock.monotonic(), phases[-1].encode())
-        if self.sample:
-            self.sample.mark(now, phases[-1])
-        return now
+    def leave(self, phase: str, channels: Iterable[Channel], *, failed: bool = False) -> None:
+        if phase in self.open:
+            del self.open[-1 - self.open[::-1].index(phase)]
+        self.record(Left(clock.monotonic(), self.serial, phase), channels)
+        if failed:
+            blame(phase)
 
-    def now(self) -> float:
-        """The time, for progress that changes no phase."""
-        _write(words.memory, self.word, now := clock.monotonic(), self.open[-1].encode())
-        return now
+    def poll(self, now: float) -> None:
+        self.next_poll = now + POLL_SECONDS
+        for poller in pollers:
+            poller()
 
 
 class _Ending:
@@ -82,6 +101,7 @@ class _Local(threading.local):
 
 
 local = _Local()
+process.in_forked_child(pollers.clear)
 
 
 def serial_of(thing: object) -> int:
@@ -105,7 +125,7 @@ def task() -> int:
         return 0
 
 
-def blame(error: object, phase: str) -> None:
-    """Note on an exception the innermost phase that it left, for the story of a crash."""
-    if isinstance(error, BaseException) and not isinstance(error, StopIteration):
+def blame(phase: str) -> None:
+    """Note on the exception in flight the innermost phase that it left, for a crash's story."""
+    if (error := sys.exc_info()[1]) is not None and not isinstance(error, StopIteration):
         vars(error).setdefault("_trainstat_phase", phase)

@@ -1,6 +1,7 @@
 """`instrument`, and the monitor that has the probes record in one store's log."""
 
 import gc
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -80,7 +81,8 @@ class Monitor:
         self.log.note(Watching, wanted)
 
     def await_training(self, action: Callable[[], None]) -> None:
-        self.on_training, probes.Learner.is_awaited = action, True
+        self.on_training = action
+        probes.forget_learner()
 
     def trains(self) -> None:
         if action := self.on_training:
@@ -90,8 +92,9 @@ class Monitor:
     def watch(self, module: object, name: str, on_call: Callable[..., None] | None = None) -> None:
         """Time `module` as `name`, in place of an earlier model. `on_call` sees its arguments."""
         model = models.Model.of(module)
-        model.is_watched, model.on_call = True, on_call or model.on_call
-        models.watched.add(model)
+        model.is_plain, model.on_call = False, on_call or model.on_call
+        models.watched.add(model.serial)
+        weakref.finalize(model.module(), models.watched.discard, model.serial)
         if self.log.admits(name):
             self.log.note(Named, name, model.serial)
 
@@ -124,9 +127,10 @@ class Monitor:
         if not probes.monitors:
             timer.reset()
             by_hand.weights.reset()
+            models.watched.clear()
         if self._collector and self._collector.callback in gc.callbacks:
             gc.callbacks.remove(self._collector.callback)
 
     def _refresh(self, final: bool) -> None:
-        if final and (thread := probes.Learner.thread) is local.thread:
-            by_hand.weights.look(thread)
+        if final and local.thread.learns:
+            by_hand.weights.look(local.thread)

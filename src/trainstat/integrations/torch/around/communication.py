@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
-from trainstat.integrations.torch.patching.probes import as_phase, declare, logs, monitors
+from trainstat.integrations.torch.patching.probes import as_phase, declare, monitors
 from trainstat.model.phases import COMMUNICATION
 from trainstat.runtime import account
 
@@ -33,8 +33,8 @@ def _collectives(probe: Probe, distributed: Any) -> None:
 
 
 def _note_pipeline(args: Args, kwargs: Kwargs) -> bool:
-    for log in logs:
-        log.pipelined = True
+    for monitor in monitors:
+        monitor.log.pipelined = True
     return True
 
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from trainstat.fold.events import Progressed
 from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
-from trainstat.integrations.torch.patching.probes import acting_for, declare, enter, leave, record
+from trainstat.integrations.torch.patching.probes import acting_for, channels, declare
 from trainstat.model.phases import COMPILE
+from trainstat.runtime import clock
 from trainstat.tracking.threads import Thread, local
 
 
@@ -17,13 +18,13 @@ def _dynamo(probe: Probe, module: Any) -> None:
         thread = acting_for()  # a backward graph is compiled when it first runs
         interrupted.append((thread, thread.inside))
         thread.inside = COMPILE
-        enter(thread, COMPILE)
+        thread.enter(COMPILE, channels)
 
     def ended(*_: Any) -> None:
         if interrupted:
             thread, inside = interrupted.pop()
             thread.inside = inside
-            leave(thread, COMPILE)
+            thread.leave(COMPILE, channels)
 
     probe.wrap(module, "CompilationCallbackHandler.run_start_callbacks", began)
     probe.wrap(module, "CompilationCallbackHandler.run_end_callbacks", ended)
@@ -35,7 +36,7 @@ def _calls(probe: Probe, module: Any) -> None:
 
     def called(args: Args, kwargs: Kwargs) -> None:
         if args[0] and not (thread := local.thread).inside:
-            record(Progressed(thread.now(), thread.serial))
+            thread.record(Progressed(clock.monotonic(), thread.serial), channels)
 
     if hasattr(module, "_callback_from_stance"):  # from torch 2.6
         probe.wrap(module, "_callback_from_stance", called)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
-from trainstat.integrations.torch.patching.probes import as_phase, declare, enter, leave, monitors
+from trainstat.integrations.torch.patching.probes import as_phase, channels, declare, monitors
 from trainstat.integrations.torch.step import data, forward
 from trainstat.model.phases import CHECKPOINT, EVALUATION
 from trainstat.tracking.threads import local
@@ -38,13 +38,13 @@ def _tell_callbacks(trainer: Any, method: str, *arguments: object) -> None:
 @declare("the Trainer's phases", "transformers.trainer")
 def _transformers(probe: Probe, module: Any) -> None:
     def evaluating(args: Args, kwargs: Kwargs) -> Any:
-        enter(local.thread, EVALUATION)
+        local.thread.enter(EVALUATION, channels)
         _tell_callbacks(args[0], "_trainstat_evaluating", args[0].model)
         return args[0]
 
     def evaluated(trainer: Any, result: object) -> None:
         _tell_callbacks(trainer, "_trainstat_evaluated", result is not RAISED)
-        leave(local.thread, EVALUATION, result)
+        local.thread.leave(EVALUATION, channels, failed=result is RAISED)
 
     def trained(trainer: Any, result: object) -> None:
         _tell_callbacks(trainer, "_trainstat_trained")  # an exception skips `on_train_end`

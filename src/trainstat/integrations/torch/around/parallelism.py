@@ -6,11 +6,9 @@ from typing import Any
 import torch
 
 from trainstat import catalog
-from trainstat.fold.events import BackwardEnded
 from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
-from trainstat.integrations.torch.patching.probes import declare, logs, monitors, record
+from trainstat.integrations.torch.patching.probes import declare, monitors
 from trainstat.integrations.torch.step import backward
-from trainstat.model.phases import BACKWARD
 from trainstat.model.values import Values
 from trainstat.runtime import process
 from trainstat.store.store import RANK, Store
@@ -28,7 +26,7 @@ def read(store: Store) -> dict[str, Values]:
     if _replicas and distributed.is_initialized():
         is_unclear = max(_replicas) * sharing < distributed.get_world_size()
     else:
-        is_unclear = "pipeline" not in _shared and any(log.pipelined for log in logs)
+        is_unclear = "pipeline" not in _shared and any(each.log.pipelined for each in monitors)
     if is_unclear and catalog.RANKS_PER_SAMPLE not in store.channel("update", RANK).read():
         store.faults.warn(
             "several ranks may work on each sample, which would then count once for each. Set "
@@ -94,7 +92,7 @@ def _pipeline(probe: Probe, module: Any) -> None:
                 loss = torch.stack(parts).sum()
                 loss = loss / len(parts) if getattr(schedule, "scale_grads", True) else loss
             backward.learns(thread, loss)
-            record(BackwardEnded(thread.leave(BACKWARD), thread.serial))
+            backward.ended((thread, thread.inside, None, True), None)
 
     for kind in ("PipelineScheduleSingle", "PipelineScheduleMulti"):
         probe.wrap(module.schedules, f"{kind}.step", began, ended)

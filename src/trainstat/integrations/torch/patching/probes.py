@@ -1,64 +1,41 @@
 """The process's one set of probes, and the logs that they record in."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 from torch.fx import _symbolic_trace
 
-from trainstat.fold.events import Entered, Event, Left
+from trainstat.fold.events import Event
 from trainstat.integrations.torch.patching.probe import RAISED, After, Args, Before, Kwargs, Probe
 from trainstat.model.phases import BACKWARD, COMMUNICATION, DATA, FORWARD, OPTIMIZER
 from trainstat.runtime import process
-from trainstat.tracking.log import Log
-from trainstat.tracking.threads import Thread, blame, local
+from trainstat.store.channel import Channel
+from trainstat.tracking.threads import Thread, living, local
 
 monitors: list[Any] = []
-logs: list[Log] = []
+channels: list[Channel] = []  # of their logs
 _probes: dict[tuple[str, str], Probe] = {}
 in_backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside of one
 
 
-class Learner:
-    """What the latest backward pass has shown."""
-
-    thread: Thread | None = None
-    device: Any = None  # where the loss was
-    is_awaited = False  # a monitor wants to hear of the next one
-
-
 def record(event: Event) -> None:
-    for log in logs:
-        items = log.channel.items  # `log.add`, without a call that would find cold caches
-        items.append(event)
-        if len(items) > log.channel.limit:
-            log.channel.fold()
+    """For what is no progress. `Thread.record` is for the rest."""
+    for channel in channels:
+        channel.add(event)
 
 
-def enter(thread: Thread, phase: str) -> None:
-    record(Entered(thread.enter(phase), thread.serial, phase))
-
-
-def leave(thread: Thread, phase: str, result: object = None) -> None:
-    record(Left(thread.leave(phase), thread.serial, phase))
-    if result is RAISED:
-        blame(sys.exc_info()[1], phase)
-
-
-def poll(now: float) -> None:
-    for log in logs:
-        if now >= log.next_poll:
-            log.poll(now)
+def learner() -> Thread | None:
+    return next((thread for thread in [*living.values()] if thread.learns), None)
 
 
 def acting_for() -> Thread:
     """This thread, unless it is one of autograd's, which work for the one that waits for them."""
     thread = local.thread
-    if thread.inside is None and in_backward_pass() != -1:
-        return Learner.thread or thread
+    if thread.inside is None and not thread.learns and in_backward_pass() != -1:
+        return learner() or thread
     return thread
 
 
@@ -68,7 +45,7 @@ def is_traced() -> bool:
         keys: Any = torch._C._TorchDispatchModeKey
         if any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY)):
             return True
-    return _is_tracing() or _symbolic_trace._is_fx_tracing_flag or is_compiling()
+    return bool(_get_tracing_state() or _symbolic_trace._is_fx_tracing_flag or is_compiling())
 
 
 def is_imaginary(tensor: Any) -> bool:
@@ -85,13 +62,13 @@ def as_phase(
     def before(args: Args, kwargs: Kwargs) -> Thread | None:
         if when and not when(args, kwargs):
             return None
-        enter(thread := acting_for(), phase)
+        (thread := acting_for()).enter(phase, channels)
         thread.waits += waits
         return thread
 
     def after(thread: Thread, result: object) -> None:
         thread.waits -= waits
-        leave(thread, phase, result)
+        thread.leave(phase, channels, failed=result is RAISED)
 
     return before, after
 
@@ -107,9 +84,16 @@ def declare(subject: str, module: str) -> Callable[[Callable[[Probe, Any], None]
     return add
 
 
+def forget_learner() -> None:
+    """So that the next backward pass is looked at closely, as a first one is."""
+    for thread in [*living.values()]:
+        thread.learns, thread.device = False, None
+
+
 def attach(monitor: Any) -> None:
     monitors.append(monitor)
-    logs.append(monitor.log)
+    channels.append(monitor.log.channel)
+    forget_learner()
     for probe in [*_probes.values()]:
         probe.turn_on()
 
@@ -117,9 +101,8 @@ def attach(monitor: Any) -> None:
 def detach(monitor: Any) -> None:
     if monitor in monitors:
         monitors.remove(monitor)
-        logs.remove(monitor.log)
+        channels.remove(monitor.log.channel)
     if not monitors:
-        Learner.thread = Learner.device = None
         for probe in reversed(_probes.values()):
             probe.turn_off()
 
@@ -133,13 +116,13 @@ def _recover() -> None:
     thread = local.thread
     thread.inside, thread.call, thread.waits, thread.stepping = None, None, 0, 0
     for phase in (COMMUNICATION, BACKWARD, FORWARD, OPTIMIZER, DATA):
-        leave(thread, phase)
+        thread.leave(phase, channels)
 
 
 def _forget_in_child() -> None:
     monitors.clear()
-    logs.clear()
-    Learner.thread = Learner.device = local.thread.sample = None
+    channels.clear()
+    local.thread.sample = None
     _recover()
 
 

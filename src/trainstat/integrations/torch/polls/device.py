@@ -7,7 +7,7 @@ import torch
 
 from trainstat import catalog
 from trainstat.fold.events import DeviceFinished, DeviceStep
-from trainstat.integrations.torch.patching.probes import Learner, monitors, record
+from trainstat.integrations.torch.patching.probes import monitors, record
 from trainstat.model.values import Labelled
 from trainstat.runtime import clock, process
 from trainstat.store.store import RANK, Store
@@ -25,7 +25,6 @@ class DeviceTimer:
     """
 
     def __init__(self) -> None:
-        self.is_between_steps = False
         self._device: Any = None
         self._stream: Any = None
         self._thread: Thread | None = None
@@ -39,11 +38,10 @@ class DeviceTimer:
             uuid = uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
             store.update(RANK, {Labelled(catalog.DEVICE_INFO, (str(device), uuid)): 1})
 
-    def updated(self) -> None:
-        self.is_between_steps = Learner.device is not None and Learner.device.type == "cuda"
-
     def new_step(self, thread: Thread) -> None:
-        self.is_between_steps, now = False, clock.monotonic()
+        thread.is_between_steps, now = False, clock.monotonic()
+        if thread.device is None or thread.device.type != "cuda":
+            return
         self._step += 1
         if self._thread and self._thread.sample:
             self.mark(now, "")
@@ -51,7 +49,7 @@ class DeviceTimer:
             record(DeviceStep(now, thread.serial, self._first + 1))
         if now >= self._next_sample and not cuda_events.capturing() and self.collect():
             self._next_sample, self._first = now + SAMPLE_SECONDS, self._step
-            self._device, self._stream = Learner.device, torch.cuda.current_stream(Learner.device)
+            self._device, self._stream = thread.device, torch.cuda.current_stream(thread.device)
             self._thread, thread.sample = thread, self
             record(DeviceStep(now, thread.serial, self._first))
 
@@ -83,7 +81,7 @@ class DeviceTimer:
 
     def reset(self) -> None:
         self._drop()
-        self.is_between_steps, self._next_sample = False, 0.0
+        self._next_sample = 0.0
 
     def _drop(self) -> None:
         cuda_events.give_back(self._device, [event for event, _, _ in self._marks])

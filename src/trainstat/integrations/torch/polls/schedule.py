@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainstat.integrations.torch.patching.probes import Learner
+from trainstat.integrations.torch.patching.probes import learner
 from trainstat.integrations.torch.polls import collectives
 from trainstat.integrations.torch.polls.allocator import Allocator
 from trainstat.integrations.torch.polls.compiler import Compiler
@@ -18,8 +18,6 @@ from trainstat.store.store import Store
 from trainstat.tracking import threads
 from trainstat.tracking.log import Log
 
-INTERVAL = 1.0
-
 # Gives what to record under which name.
 Source = Callable[[], Iterable[tuple[str, MemoryPoolStats | Changes]]]
 
@@ -27,7 +25,9 @@ Source = Callable[[], Iterable[tuple[str, MemoryPoolStats | Changes]]]
 class Polls:
     def __init__(self, store: Store, alive: Callable[[], bool], compiler: Compiler) -> None:
         self._store, self._log = store, store.part(Log)
-        self._log.poll, self._log.next_poll = self._tick, 0.0
+        threads.local.thread.next_poll = 0.0
+        threads.pollers.append(self._refresh)
+        store.closers.append(lambda: threads.pollers.remove(self._refresh))
         pending = collectives.Pending(self._is_waiting)
         self.in_background: list[Callable[[], object]] = [
             _Poll(store, alive, "torch.compile", compiler.read),
@@ -42,33 +42,22 @@ class Polls:
         store.watchers.add(self._in_background, "torch")
         store.refreshers.append(lambda final: self._refresh())
 
-    def _trainer(self) -> threads.Thread | None:
-        learner = Learner.thread
-        return learner if learner and learner.serial in threads.living else self._log.trainer()
-
     def _is_waiting(self) -> bool:
-        trainer = self._trainer()
-        return any(
-            thread.waits for thread in ([trainer] if trainer else [*threads.living.values()])
-        )
+        trainer = learner() or self._log.trainer()
+        return any(each.waits for each in ([trainer] if trainer else [*threads.living.values()]))
 
-    def _tick(self, now: float) -> None:
-        if self._refresh():
-            self._log.next_poll = now + INTERVAL
-
-    def _refresh(self) -> bool:
-        thread = threads.local.thread
+    def _refresh(self) -> None:
+        thread, trainer = threads.local.thread, learner() or self._log.trainer()
         is_main = threading.current_thread() is threading.main_thread()
-        trains = thread is trainer if (trainer := self._trainer()) else is_main
-        if not trains or thread.inside == BACKWARD:  # during which autograd's threads allocate
-            return False
+        # During a backward pass, autograd's threads allocate.
+        if not (thread is trainer if trainer else is_main) or thread.inside == BACKWARD:
+            return
         for poll in self.on_training_thread:
             try:
                 poll()
             except Exception as error:  # noqa: BLE001 (after a CUDA error, every call raises)
                 process.raise_if_from_signal_handler(error)
                 self._store.faults.report("integration", f"cannot read the GPU: {error!r}", "gpu")
-        return True
 
     def _in_background(self) -> None:
         for poll in self.in_background:

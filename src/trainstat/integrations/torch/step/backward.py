@@ -4,57 +4,28 @@ import sys
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 
 from trainstat.fold.events import Backward, BackwardEnded
+from trainstat.integrations.torch.patching import probes
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
-from trainstat.integrations.torch.patching.probes import (
-    Learner,
-    as_phase,
-    declare,
-    enter,
-    in_backward_pass,
-    is_imaginary,
-    is_traced,
-    leave,
-    monitors,
-    poll,
-    record,
-)
+from trainstat.integrations.torch.patching.probes import as_phase, channels, declare, monitors
 from trainstat.integrations.torch.polls.device import timer
 from trainstat.integrations.torch.step import by_hand, forward, losses, optimizer
 from trainstat.model.phases import BACKWARD, COMMUNICATION, COMPILE, FORWARD
+from trainstat.runtime import clock
 from trainstat.tracking.threads import Thread, blame, local
 
-
-class _Ddp:
-    is_used = False
-
-
-def learns(thread: Thread, loss: Any) -> None:
-    """Record the start of a backward pass that is for the weights."""
-    if thread.inside == FORWARD:
-        forward.found_trainer(thread)
-    if thread is not Learner.thread or Learner.is_awaited:
-        Learner.thread, Learner.is_awaited = thread, False
-        for monitor in monitors:
-            monitor.trains()
-    by_hand.weights.look(thread)
-    value, ticket = (None, 0) if loss is None else losses.read(loss)
-    record(Backward(thread.enter(BACKWARD), thread.serial, value, ticket))
-
-
-def _is_for_weights(args: Args) -> bool:
-    """Of `torch.autograd.grad`. A graph of the gradients, or those of an input, serve a loss."""
-    _, _, _, create_graph, inputs = args[:5]
-    return not create_graph and any(isinstance(each, torch.nn.Parameter) for each in inputs)
+_ddp_is_used = False
 
 
 @declare("backward passes", "torch")
 def _engine(probe: Probe, _: object) -> None:
     def own_work_done(*_: object) -> None:
-        if (thread := Learner.thread) and thread.inside == BACKWARD:
+        if (thread := probes.learner()) and thread.inside == BACKWARD:
             thread.waits = 1
-            enter(thread, COMMUNICATION)
+            thread.enter(COMMUNICATION, channels)
 
     # Final callbacks run in order. One that is queued from the loss comes before DDP's, which
     # waits for the other ranks' gradients.
@@ -63,55 +34,96 @@ def _engine(probe: Probe, _: object) -> None:
     first = probe.hook(lambda *_: engine.queue_callback(last))
 
     def before(args: Args, kwargs: Kwargs) -> Any:
-        thread, roots = local.thread, args[0]
-        if thread.inside in (BACKWARD, COMPILE) or in_backward_pass() != -1 or is_traced():
-            return None  # a pass within a pass is a part of it, on whichever thread
-        root, hook = roots[0] if roots else None, None
-        if isinstance(root, torch.Tensor):
-            if is_imaginary(root):
-                return None
-            if root.device != Learner.device:
-                _runs_on(root.device)
-        if thread.stepping:
-            optimizer.forget_raised(thread)
-        accumulates = kwargs["accumulate_grad"]  # false for `torch.autograd.grad`
-        trains = (accumulates or _is_for_weights(args)) and thread.microbatches == 1
-        if trains:
-            learns(thread, losses.of(thread, roots) if accumulates or not args[2] else None)
-        else:
-            enter(thread, BACKWARD)
-        if accumulates and _Ddp.is_used and not _autograd_is_compiled():
+        thread, roots, hook = local.thread, args[0], None
+        root, accumulates = roots[0] if roots else None, kwargs["accumulate_grad"]
+        trains: bool | None = True
+        # The usual pass: from one loss on the CPU, in a step like the one before.
+        if (
+            (thread.learns and thread.has_stepped and thread.loss is None)
+            and not (thread.inside or thread.stepping or thread.device or thread.microbatches > 1)
+            and not (losses.scaler_is_used or _len_torch_dispatch_stack() or _get_tracing_state())
+            and (accumulates and len(roots) == 1 and type(root) is Tensor)
+            and (root.is_cpu and not root.ndim)
+        ):
+            thread.has_stepped, thread.trained, loss = False, None, root.item()
+            thread.open.append(BACKWARD)
+            thread.record(Backward(clock.monotonic(), thread.serial, loss), channels)
+        elif (trains := _look_closely(thread, root, args, accumulates=accumulates)) is None:
+            return None
+        if _ddp_is_used and accumulates and not _autograd_is_compiled():
             node = getattr(root, "grad_fn", None)
             hook = node and node.register_prehook(first)
         inside, thread.inside = thread.inside, BACKWARD
         return thread, inside, hook, trains
 
-    def after(token: Any, result: object) -> None:
-        thread, thread.inside, hook, trains = token
-        if hook:
-            hook.remove()
-            if thread.waits:
-                thread.waits = 0
-                leave(thread, COMMUNICATION, result)
-        if not trains:
-            return leave(thread, BACKWARD, result)
-        record(BackwardEnded(now := thread.leave(BACKWARD), thread.serial))
-        if result is RAISED:
-            blame(sys.exc_info()[1], BACKWARD)
-        if not by_hand.weights.has_optimizer:  # a compiled one is never seen
-            timer.updated()
-        return poll(now)
-
-    probe.wrap(torch.autograd, "_engine_run_backward", before, after)
+    probe.wrap(torch.autograd, "_engine_run_backward", before, ended)
 
 
-def _runs_on(device: Any) -> None:
-    Learner.device = device
-    for monitor in monitors:
-        if device.type == "cuda":
-            timer.name(monitor.store, device)
-        elif device.type != "cpu":
-            monitor.store.faults.warn(f"forward time is not measured on {device.type} devices")
+def ended(token: Any, result: object) -> None:
+    thread, thread.inside, hook, trains = token
+    if hook:
+        hook.remove()
+        if thread.waits:
+            thread.waits = 0
+            thread.leave(COMMUNICATION, channels, failed=result is RAISED)
+    if trains:
+        del thread.open[-1:]
+        thread.record(BackwardEnded(now := clock.monotonic(), thread.serial), channels)
+        if now >= thread.next_poll and result is not RAISED:
+            thread.poll(now)
+    else:
+        thread.leave(BACKWARD, channels)
+    if result is RAISED:
+        blame(BACKWARD)
+
+
+def learns(thread: Thread, loss: Any) -> None:
+    """Record the start of a backward pass that is for the weights."""
+    if thread.inside == FORWARD:
+        forward.found_trainer(thread)
+    by_hand.weights.look(thread)
+    if thread.device and not by_hand.weights.has_optimizer:  # a compiled one is never seen
+        thread.is_between_steps = True
+    value, ticket = (None, 0) if loss is None else losses.read(loss)
+    thread.open.append(BACKWARD)
+    thread.record(Backward(clock.monotonic(), thread.serial, value, ticket), channels)
+
+
+def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -> bool | None:
+    """Record the start of a pass, and return whether it trains. None: it is not measured."""
+    if thread.inside in (BACKWARD, COMPILE) or probes.in_backward_pass() != -1:
+        return None  # a pass within a pass is a part of it, on whichever thread
+    thread.pretends = probes.is_traced() or (isinstance(root, Tensor) and probes.is_imaginary(root))
+    if thread.pretends:
+        thread.has_stepped = False
+        return None
+    if thread.stepping:
+        optimizer.forget_raised(thread)
+    roots, _, keeps_graph, makes_graph, inputs = args[:5]
+    # With `torch.autograd.grad`, a graph of the gradients or those of an input serve a loss.
+    for_weights = not makes_graph and any(isinstance(x, torch.nn.Parameter) for x in inputs or ())
+    if (accumulates or for_weights) and not thread.learns:
+        probes.forget_learner()
+        thread.learns = True
+        for monitor in monitors:
+            monitor.trains()
+    if isinstance(root, Tensor) and thread.learns:
+        _runs_on(thread, None if root.device.type == "cpu" else root.device)
+    if (accumulates or for_weights) and thread.microbatches == 1:
+        learns(thread, losses.of(thread, roots) if accumulates or not keeps_graph else None)
+        return True
+    thread.enter(BACKWARD, channels)
+    return False
+
+
+def _runs_on(thread: Thread, device: Any) -> None:
+    if device != thread.device:
+        thread.device = device
+        for monitor in monitors if device else ():
+            if device.type == "cuda":
+                timer.name(monitor.store, device)
+            else:
+                monitor.store.faults.warn(f"forward time is not measured on {device.type} devices")
 
 
 def _autograd_is_compiled() -> bool:
@@ -123,7 +135,8 @@ def _autograd_is_compiled() -> bool:
 @declare("DDP's waiting", "torch.distributed")
 def _ddp(probe: Probe, distributed: Any) -> None:
     def used(args: Args, kwargs: Kwargs) -> bool:
-        _Ddp.is_used = True
+        global _ddp_is_used
+        _ddp_is_used = True
         return True
 
     if distributed.is_available():

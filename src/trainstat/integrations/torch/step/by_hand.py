@@ -1,6 +1,7 @@
 """Noticing updates of the weights that no optimiser was seen to make."""
 
 import weakref
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -25,26 +26,25 @@ class Weights:
         self.reset()
 
     def reset(self) -> None:
-        self.has_optimizer = self.has_stepped = False
-        self.trained: Any = None  # the first model called with gradients since the last pass
+        self.has_optimizer = False
         self._model: Any = None
         self._places: list[tuple[weakref.ref[Any], str]] = []
-        self._before: list[object] = []
+        self.before: Sequence[object] = ()  # emptied by an optimiser's step
 
     def look(self, thread: Thread) -> None:
-        model, self.trained = self.trained or self._model, None
-        if self.has_stepped or thread.stepping:
-            self.has_stepped, self._before = False, []
+        model, thread.trained = thread.trained or self._model, None
+        if thread.has_stepped or thread.stepping:
+            thread.has_stepped = False
             return
         now = self._read()
-        changed = sum(old != new for old, new in zip(self._before, now, strict=False))
+        changed = sum(old != new for old, new in zip(self.before, now, strict=False))
         # Beside an optimiser, a change of one or two is a clamp or the like, and no update.
         if changed > (len(now) // 2 if self.has_optimizer else 0):
             record(UpdatedByHand(clock.monotonic(), thread.serial, self._model.serial))
         if model is not self._model and (module := model.module()) is not None:
             self._model, self._places = model, [*islice(_places(module), _WEIGHTS)]
             now = self._read()
-        self._before = now
+        self.before = now
 
     def _read(self) -> list[object]:
         found: list[Any] = [getattr(owner(), name, None) for owner, name in self._places]

@@ -5,10 +5,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from trainstat.fold.events import Asked, Closed, Epoch, Got, Samples
 from trainstat.integrations.torch.patching.dynamo import skip_frame
 from trainstat.integrations.torch.patching.probe import EXHAUSTED, RAISED, Args, Kwargs, Probe
-from trainstat.integrations.torch.patching.probes import declare, enter, leave, record
+from trainstat.integrations.torch.patching.probes import channels, declare, record
 from trainstat.integrations.torch.step import optimizer
 from trainstat.model.phases import COMPILE, DATA
 from trainstat.runtime import clock, process
@@ -44,14 +46,14 @@ def waiting(args: Args, kwargs: Kwargs) -> Any:
     thread = local.thread
     if (inside := thread.inside) in (DATA, COMPILE):
         return None
-    enter(thread, DATA)
+    thread.enter(DATA, channels)
     thread.inside = DATA
     return thread, inside, args[0], clock.monotonic()
 
 
 def waited(token: Any, result: object) -> None:
     thread, thread.inside, _, _ = token
-    leave(thread, DATA, result)
+    thread.leave(DATA, channels, failed=result is RAISED)
 
 
 def _asked(args: Args, kwargs: Kwargs) -> Any:
@@ -62,24 +64,28 @@ def _asked(args: Args, kwargs: Kwargs) -> Any:
         optimizer.forget_raised(thread)
     if not (iteration := attributes.get(_ATTRIBUTE)):  # a subclass of DataLoader made the iterator
         iteration = attributes[_ATTRIBUTE] = _Iteration(None)
-    record(Asked(thread.enter(DATA), thread.serial, iteration.epoch))
+    thread.open.append(DATA)
+    thread.record(Asked(clock.monotonic(), thread.serial, iteration.epoch), channels)
     thread.inside, iteration.is_open = DATA, True
     return thread, inside, iteration
 
 
-def _got(token: Any, batch: object) -> None:
+def _got(token: Any, batch: Any) -> None:
     thread, thread.inside, iteration = token
     if batch is RAISED or batch is EXHAUSTED:
-        leave(thread, DATA, batch)
+        thread.leave(DATA, channels, failed=True)
         if batch is EXHAUSTED:
             iteration.close(whole=True)
         return
     try:
-        samples: Samples = iteration.size.count(batch)
+        # By far the commonest batch, and worth a path without calls.
+        is_plain = type(batch) is list and iteration.size.stacked and type(batch[0]) is Tensor
+        samples: Samples = batch[0].shape[0] if is_plain else iteration.size.count(batch)
     except Exception as error:  # noqa: BLE001 (the user's batch class)
         process.raise_if_from_signal_handler(error)
         samples = str(error)
-    record(Got(thread.leave(DATA), thread.serial, iteration.epoch, samples))
+    del thread.open[-1:]
+    thread.record(Got(clock.monotonic(), thread.serial, iteration.epoch, samples), channels)
 
 
 @declare("DataLoaders", "torch.utils.data.dataloader")

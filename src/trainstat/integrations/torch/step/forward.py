@@ -5,134 +5,130 @@ import sys
 from typing import Any
 
 import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _get_tracing_state
 from torch.compiler import is_dynamo_compiling
 
 from trainstat.fold.events import Called, Returned, Samples
+from trainstat.integrations.torch.patching import probes
 from trainstat.integrations.torch.patching.dynamo import skip_frame
 from trainstat.integrations.torch.patching.like_importlib_bootstrap import call_module
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
-from trainstat.integrations.torch.patching.probes import (
-    Learner,
-    declare,
-    in_backward_pass,
-    is_imaginary,
-    is_traced,
-    poll,
-    record,
-)
+from trainstat.integrations.torch.patching.probes import channels, declare
 from trainstat.integrations.torch.polls.device import timer
-from trainstat.integrations.torch.step import by_hand, models, optimizer
-from trainstat.integrations.torch.step.models import Model
+from trainstat.integrations.torch.step import models, optimizer
+from trainstat.integrations.torch.step.models import Model, known, watched
 from trainstat.model.phases import FORWARD
+from trainstat.runtime import clock
 from trainstat.tracking.threads import Thread, blame, local
 
-_NO_SIZE: tuple[Any, Samples | None] = (), 0
-
-
-class Call:
-    """An open call of a module."""
-
-    __slots__ = ("grad", "inner", "layer_shape", "model", "rows", "shape", "thread")
-
-    def __init__(self, thread: Thread, model: Model, args: Args, kwargs: Kwargs) -> None:
-        self.thread, self.model, self.grad = thread, model, torch.is_grad_enabled()
-        self.shape, self.rows = models.size_of(args, kwargs) if model.has_weights else _NO_SIZE
-        self.layer_shape = self.shape if model.is_time_major else ()
-        self.inner: Call | None = None  # the first call of a model within a module's first call
-
-    def begin(self, *, outermost: bool) -> None:
-        thread, model = self.thread, self.model
-        training = getattr(model.module(), "training", False)  # frozen TorchScript has none
-        facts = model.serial, self.grad, training, model.has_weights, outermost
-        record(Called(thread.enter(FORWARD), thread.serial, *facts))
-
-    def end(self, rows: Samples | None, *, timed: bool) -> float:
-        thread, shape = self.thread, self.shape
-        length = int(shape[1]) if len(shape) > 1 else 0
-        record(Returned(now := thread.leave(FORWARD), thread.serial, rows, length, timed))
-        return now
-
-    def samples(self) -> Samples:
-        if self.rows is not None:
-            return self.rows
-        if self.model.axis is None:
-            self.model.learn_axis(self.shape, self.layer_shape)
-        rows = self.model.rows(self.shape, self.layer_shape)
-        return rows * self.thread.microbatches if self.grad and type(rows) is int else rows
+# An open call: its input's shape, and its samples if they are not one of those dimensions.
+Call = tuple[Thread, Model, Any, Samples | None]
 
 
 def began(args: Args, kwargs: Kwargs) -> Call | None:
     """The first of `args` is the module."""
-    thread = local.thread
+    thread, model = local.thread, known.get(id(args[0]))
     if thread.inside:
-        return _began_within(thread.call, args, kwargs) if thread.inside == FORWARD else None
-    if is_traced() or in_backward_pass() != -1:  # on autograd's thread, it is a recomputation
+        return _began_within(thread, args, kwargs) if thread.inside == FORWARD else None
+    first = args[1] if len(args) > 1 else None
+    is_usual = thread.learns and type(first) is Tensor and not thread.stepping
+    if is_usual and model and model.is_plain and not _get_tracing_state():
+        call: Call | None = thread, model, first.shape, None  # type: ignore[union-attr]
+    else:
+        call = _look_closely(thread, args[0], args[1:], kwargs)
+    if call is None:
         return None
-    model, args = Model.of(args[0]), args[1:]
-    if model.is_trainer or (args and isinstance(args[0], torch.Tensor) and is_imaginary(args[0])):
+    model = call[1]
+    if grad := is_grad_enabled():
+        if thread.trained is None and model.has_weights:
+            thread.trained = model
+        if thread.is_between_steps:
+            timer.new_step(thread)
+    thread.open.append(FORWARD)
+    facts = model.serial, grad, getattr(model.module(), "training", False), model.has_weights
+    thread.record(Called(clock.monotonic(), thread.serial, *facts), channels)
+    thread.inside, thread.call = FORWARD, call
+    thread.curious = model.is_new or model.axis is None or len(watched) > (model.serial in watched)
+    return call
+
+
+def ended(call: Call, result: object) -> None:
+    thread, model, shape, rows = call
+    if thread.call is call:
+        thread.inside, thread.call, thread.curious, model.is_new = None, None, False, False
+        if rows is None:
+            rows = shape[0] if model.is_plain and shape else model.rows(shape)
+            if thread.microbatches > 1 and type(rows) is int and is_grad_enabled():
+                rows *= thread.microbatches
+    elif model.is_open:
+        model.is_open, rows = False, None
+    else:
+        return  # it has turned out to be a trainer
+    # On a device, the host might time only the launch of the kernels.
+    on_host = thread.device is None if thread.learns else _is_on_host(model)
+    facts = rows, shape[1] if len(shape) > 1 else 0, on_host and result is not RAISED
+    del thread.open[-1:]
+    thread.record(Returned(now := clock.monotonic(), thread.serial, *facts), channels)
+    if result is RAISED:
+        blame(FORWARD)
+    elif now >= thread.next_poll:
+        thread.poll(now)
+
+
+def found_trainer(thread: Thread) -> None:
+    """A backward pass begins within a module's call, so the forward pass was one within it."""
+    model = thread.call[1]
+    ended(thread.call, RAISED)
+    model.is_trainer, model.is_plain = True, False
+    if inner := model.first_inner:
+        now, (model, shape, rows) = clock.monotonic(), inner
+        probes.record(Called(now, thread.serial, model.serial, True, model.module().training))
+        probes.record(Returned(now, thread.serial, rows or model.rows(shape), timed=False))
+
+
+def _look_closely(thread: Thread, module: Any, args: Args, kwargs: Kwargs) -> Call | None:
+    if probes.is_traced() or probes.in_backward_pass() != -1:  # a recomputation, on its own thread
+        return None
+    model, first = Model.of(module), args[0] if args else None
+    if model.is_trainer or (isinstance(first, Tensor) and probes.is_imaginary(first)):
         return None
     if thread.stepping:
         optimizer.forget_raised(thread)
     if model.on_call:
         model.on_call(model.module(), args, kwargs)
-    thread.call = call = Call(thread, model, args, kwargs)
-    if call.grad and model.has_weights:
-        by_hand.weights.trained = by_hand.weights.trained or model
-    if timer.is_between_steps and call.grad:
-        timer.new_step(thread)
-    call.begin(outermost=True)
-    thread.inside = FORWARD
-    thread.curious = model.is_new or model.axis is None or len(models.watched) > model.is_watched
-    return call
+    shape, rows = models.size_of(args, kwargs) if model.has_weights else ((), None)
+    is_plain = rows is None and model.axis == 0 and not getattr(first, "is_nested", False)
+    model.is_plain, model.layer_shape = is_plain and not model.on_call, ()
+    return thread, model, shape, rows
 
 
-def _began_within(outer: Call, args: Args, kwargs: Kwargs) -> Call | None:
-    module, args, thread = args[0], args[1:], outer.thread
-    if outer.model.axis is None and not outer.layer_shape and models.is_time_major(module):
-        outer.layer_shape = models.size_of(args, kwargs)[0]
-    wanted = outer.model.is_new and outer.inner is None
-    if not (wanted or id(module) in models.known) or is_traced():
+def _began_within(thread: Thread, args: Args, kwargs: Kwargs) -> Call | None:
+    outer, module, args = thread.call[1], args[0], args[1:]
+    if probes.is_traced():
         return None
-    if (model := Model.of(module)) is outer.model:  # DDP and `torch.compile` call what they wrap
+    if outer.axis is None and not outer.layer_shape and models.is_time_major(module):
+        outer.layer_shape = models.size_of(args, kwargs)[0]
+    wanted = outer.is_new and outer.first_inner is None
+    model = Model.of(module) if wanted else known.get(id(module))
+    if model is None or model is outer:  # DDP and `torch.compile` call what they wrap
         return None
     if wanted and model.has_weights:
-        outer.inner = Call(thread, model, args, kwargs)
-    if not model.is_watched or model.is_open:
+        outer.first_inner = model, *models.size_of(args, kwargs)
+    if model.serial not in watched or model.is_open:
         return None
-    model.is_open = True
     if model.on_call:
         model.on_call(module, args, kwargs)
-    (call := Call(thread, model, args, kwargs)).begin(outermost=False)
-    return call
-
-
-def ended(call: Call, result: object) -> None:
-    thread, model = call.thread, call.model
-    timed = result is not RAISED and _is_on_host(model)
-    if thread.call is call:
-        thread.inside, thread.call, thread.curious, model.is_new = None, None, False, False
-        poll(call.end(call.samples(), timed=timed))
-    elif model.is_open:
-        model.is_open = False
-        call.end(None, timed=timed)
-    if result is RAISED and not model.is_trainer:
-        blame(sys.exc_info()[1], FORWARD)
-
-
-def found_trainer(thread: Thread) -> None:
-    """A backward pass begins within a module's call, so the forward pass was one within it."""
-    call, thread.call, thread.inside, thread.curious = thread.call, None, None, False
-    call.model.is_trainer = True
-    call.end(None if call.inner else call.samples(), timed=False)
-    if call.inner:
-        call.inner.begin(outermost=True)
-        call.inner.end(call.inner.samples(), timed=False)
+    model.is_open = True
+    thread.open.append(FORWARD)
+    call = Called(
+        clock.monotonic(), thread.serial, model.serial, is_grad_enabled(), outermost=False
+    )
+    thread.record(call, channels)
+    return thread, model, (), None
 
 
 def _is_on_host(model: Model) -> bool:
-    """On a device, the host might time only the launch of the kernels."""
-    if Learner.device is not None:
-        return bool(Learner.device.type == "cpu")
     # FSDP2 can keep the parameters on the CPU while the work is on a GPU.
     return model.is_on_cpu and not torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
 

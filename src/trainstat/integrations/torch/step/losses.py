@@ -14,22 +14,21 @@ from trainstat.tracking.threads import Thread, local, serials
 _SCALE = "trainstat's scale"  # kept on the node of a scaled tensor, and so freed with it
 _MAX_NODES = 32  # between a scaled loss and what the backward pass starts from
 
-
-class _Scaler:
-    is_used = False
-    is_pending = False  # it has scaled something since the last backward pass
+scaler_is_used = False
+_is_pending = False  # it has scaled something since the last backward pass
 
 
 def of(thread: Thread, roots: Sequence[Any]) -> Any:
     """The tensor with the loss, or None. Of several roots, their sum is differentiated."""
+    global _is_pending
     if thread.loss is not None:
         return thread.loss
     for root in roots:
         if not isinstance(root, torch.Tensor) or root.numel() != 1:
             return None  # a pipeline stage starts from its activations, which are no loss
-    if len(roots) == 1 and not _Scaler.is_used:
+    if len(roots) == 1 and not scaler_is_used:
         return roots[0]
-    is_pending, _Scaler.is_pending = _Scaler.is_pending, False
+    is_pending, _is_pending = _is_pending, False
     scales = [_scale_of(root) for root in roots]
     if not roots or (is_pending and any(scale is None for scale in scales)):
         return None
@@ -82,8 +81,9 @@ def _scale_of(root: Any) -> Any:
 @declare("the loss under GradScaler", "torch.amp.grad_scaler")
 def _scaler(probe: Probe, module: Any) -> None:
     def scaled(scaler: Any, result: Any) -> None:
+        global scaler_is_used, _is_pending
         if result is not RAISED and scaler._scale is not None:
-            _Scaler.is_used = _Scaler.is_pending = True
+            scaler_is_used = _is_pending = True
             for tensor in result if isinstance(result, list | tuple) else [result]:
                 if node := getattr(tensor, "grad_fn", None):
                     node.metadata[_SCALE] = scaler._scale.to(tensor.device, non_blocking=True)

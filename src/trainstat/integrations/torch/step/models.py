@@ -16,8 +16,8 @@ from trainstat.tracking.threads import serials
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 _SIZE = BatchSize()
 
-known: dict[int, tuple["Model", object]] = {}  # by the id of the module, or of a wrapper around it
-watched: weakref.WeakSet["Model"] = weakref.WeakSet()  # also where another module calls them
+known: dict[int, "Model"] = {}  # by the id of the module, or of a wrapper around it
+watched: set[int] = set()  # the serial numbers of those that are timed within other modules too
 
 
 class Model:
@@ -25,37 +25,38 @@ class Model:
         self.serial, self.module = next(serials), weakref.ref(module)
         weight = next(module.parameters(), None)
         self.has_weights, self.is_on_cpu = weight is not None, weight is None or weight.is_cpu
-        self.is_time_major = is_time_major(module)
         # The dimension of its input that has the samples; None until a call has shown it.
         self.axis: int | None = None if any(map(is_time_major, module.modules())) else 0
-        self.is_new, self.is_watched, self.is_open = True, False, False
+        self.is_plain = False  # a call has shown that the next ones need no close look
+        self.is_new, self.is_open = True, False
         self.is_trainer = False  # it runs whole steps, so that its call is no forward pass
         self.on_call: Callable[..., None] | None = None
+        # What a close look has seen within the open call.
+        self.layer_shape: Any = ()  # of the input to a layer with `batch_first=False`
+        self.first_inner: Any = None
+        self._references: list[object] = []
 
     @staticmethod
     def of(module: Any) -> "Model":
-        if entry := known.get(key := id(module)):
-            return entry[0]
-        inner = _wrapped(module)
-        model = Model(module) if inner is None else Model.of(inner)
-        known[key] = model, weakref.ref(module, partial(known.pop, key))
+        if (model := known.get(key := id(module))) is None:
+            inner = _wrapped(module)
+            model = known[key] = Model(module) if inner is None else Model.of(inner)
+            model._references.append(weakref.ref(module, partial(known.pop, key)))
         return model
 
-    def learn_axis(self, shape: Any, layer_shape: Any) -> None:
+    def rows(self, shape: Any) -> Samples:
         """A layer with `batch_first=False` has the samples second, but its model need not."""
-        if len(layer_shape) == 3 and shape[:2].count(layer_shape[1]) == 1:
-            self.axis = shape.index(layer_shape[1])
-
-    def rows(self, shape: Any, layer_shape: Any) -> Samples:
-        if self.axis is None and len(layer_shape) == 3 and layer_shape[1] in shape[:2]:
-            return int(layer_shape[1])
+        layer = shape if is_time_major(self.module()) else self.layer_shape
+        if self.axis is None and len(layer) == 3 and layer[1] in shape[:2]:
+            self.axis = None if shape[:1] == shape[1:2] else shape.index(layer[1])
+            return int(layer[1])
         if self.axis is None or self.axis >= len(shape):
             return "the model has a layer with batch_first=False"
         return int(shape[self.axis])
 
 
 def is_time_major(module: Any) -> bool:
-    return vars(module).get("batch_first") is False
+    return getattr(module, "__dict__", {}).get("batch_first") is False
 
 
 def size_of(args: Args, kwargs: Kwargs) -> tuple[Any, Samples | None]:

@@ -5,23 +5,15 @@ from traceback import walk_stack
 from typing import Any
 
 import torch
+from torch._C import _len_torch_dispatch_stack
 
-from trainstat.fold.events import Updated
+from trainstat.fold.events import Entered, Updated
 from trainstat.integrations.torch.patching.probe import Probe
-from trainstat.integrations.torch.patching.probes import (
-    Learner,
-    declare,
-    enter,
-    in_backward_pass,
-    is_imaginary,
-    is_traced,
-    leave,
-    monitors,
-    record,
-)
-from trainstat.integrations.torch.polls.device import timer
-from trainstat.integrations.torch.step import by_hand, losses
+from trainstat.integrations.torch.patching.probes import channels, declare, is_traced, monitors
+from trainstat.integrations.torch.step import losses
+from trainstat.integrations.torch.step.by_hand import weights
 from trainstat.model.phases import COMPILE, OPTIMIZER
+from trainstat.runtime import clock
 from trainstat.tracking.threads import Thread, local, serial_of
 
 _STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # what every `step` runs within
@@ -29,54 +21,49 @@ _STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # what every `s
 
 def forget_raised(thread: Thread, *, beginning: bool = False) -> None:
     """No hook runs after a step that raises. So count the steps that are still on the stack."""
-    frames = walk_stack(sys._getframe())
-    steps = sum(frame.f_code is _STEP for frame, _ in frames) - beginning
+    steps = sum(frame.f_code is _STEP for frame, _ in walk_stack(sys._getframe())) - beginning
     thread.stepping = min(thread.stepping, max(steps, 0))
     if not thread.stepping:
-        leave(thread, OPTIMIZER)
+        thread.leave(OPTIMIZER, channels)
+
+
+def _before(optimizer: Any) -> None:
+    thread = local.thread
+    if thread.stepping:
+        forget_raised(thread, beginning=True)
+    if thread.stepping:  # one optimiser's step calls another's, or its base class's
+        thread.stepping += 1
+    elif not (thread.pretends or thread.inside == COMPILE):
+        if (_len_torch_dispatch_stack() or not thread.learns) and is_traced():
+            return
+        for monitor in () if thread.learns else monitors:
+            monitor.trains()
+        thread.stepping = 1
+        thread.open.append(OPTIMIZER)
+        thread.record(Entered(clock.monotonic(), thread.serial, OPTIMIZER), channels)
+
+
+def _after(optimizer: Any) -> None:
+    thread = local.thread
+    if thread.stepping > 1:
+        forget_raised(thread)
+    if thread.stepping != 1:
+        thread.stepping = max(thread.stepping - 1, 0)
+        return
+    rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+    plain = rate if type(rate) is float else None
+    del thread.open[-1:]
+    thread.record(Updated(clock.monotonic(), thread.serial, serial_of(optimizer), plain), channels)
+    if rate is not plain:
+        losses.measure("lr", rate)
+    thread.stepping, thread.has_stepped, thread.is_between_steps = 0, True, bool(thread.device)
+    weights.has_optimizer, weights.before = True, ()
 
 
 @declare("optimiser steps", "torch.optim.optimizer")
 def _steps(probe: Probe, module: Any) -> None:
-    def before(optimizer: Any) -> None:
-        thread = local.thread
-        if thread.stepping:
-            forget_raised(thread, beginning=True)
-        if thread.stepping:  # one optimiser's step calls another's, or its base class's
-            thread.stepping += 1
-        elif thread.inside != COMPILE and not is_traced() and _is_real(optimizer):
-            if Learner.is_awaited and in_backward_pass() == -1:
-                Learner.is_awaited = False
-                for monitor in monitors:
-                    monitor.trains()
-            thread.stepping = 1
-            enter(thread, OPTIMIZER)
-
-    def after(optimizer: Any) -> None:
-        thread = local.thread
-        if thread.stepping > 1:
-            forget_raised(thread)
-        if thread.stepping != 1:
-            thread.stepping = max(thread.stepping - 1, 0)
-            return
-        thread.stepping = 0
-        rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-        plain = rate if type(rate) is float else None
-        record(Updated(thread.leave(OPTIMIZER), thread.serial, serial_of(optimizer), plain))
-        if rate is not plain:
-            losses.measure("lr", rate)
-        by_hand.weights.has_optimizer = by_hand.weights.has_stepped = True
-        timer.updated()
-
-    probe.on_removal(module.register_optimizer_step_pre_hook(probe.hook(before)).remove)
-    probe.on_removal(module.register_optimizer_step_post_hook(probe.hook(after)).remove)
-
-
-def _is_real(optimizer: Any) -> bool:
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            return not is_imaginary(weight)
-    return True
+    probe.on_removal(module.register_optimizer_step_pre_hook(probe.hook(_before)).remove)
+    probe.on_removal(module.register_optimizer_step_post_hook(probe.hook(_after)).remove)
 
 
 @declare("the gradient norm", "torch.nn.utils")
