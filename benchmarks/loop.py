@@ -1,6 +1,6 @@
 """An unmodified PyTorch loop that trains when it is told to, and says how long that took.
 
-`python loop.py SOCKET [traceml]`
+`python loop.py SOCKET [traceml | explicit]`
 """
 
 import itertools
@@ -14,13 +14,20 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 
-def steps(width, wait=0.0, traced=False):
+def steps(width, wait=0.0, how=None):
     torch.manual_seed(0)
     layers = [nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(4)]
     model = nn.Sequential(*layers, nn.Linear(width, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = DataLoader(TensorDataset(torch.randn(6400, width), torch.randn(6400, 1)), 64)
-    if traced:
+    if how == "explicit":
+        import trainstat
+        from trainstat.integrations.torch import instrument
+
+        trainstat.start()
+        instrument(model, name="train")
+        loader = trainstat.track(loader, name="train")
+    if traced := how == "traceml":
         import traceml_ai as traceml
 
         traceml.init()
@@ -46,6 +53,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with Client(sys.argv[1]) as orders:
         while shape := orders.recv():
-            loop = steps(*shape, traced=bool(sys.argv[2:]))
+            loop = steps(*shape, how=(sys.argv[2:] or [None])[0])
             while count := orders.recv():
                 orders.send(turn(loop, count))

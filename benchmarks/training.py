@@ -1,4 +1,4 @@
-"""An unmodified PyTorch loop: bare, under `trainstat run`, and under TraceML.
+"""An unmodified PyTorch loop: bare, under this trainstat and its last release, and under TraceML.
 
 The processes take turns of a few steps, which cancels the drift of the machine's speed. Each round
 has fresh ones, which averages out the luck of a process's memory layout. trainstat's threads and
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.connection import Listener
 from pathlib import Path
@@ -21,11 +21,15 @@ import torch
 
 from benchmarks import loop
 from benchmarks.harness import Row, interleaved, show
+from tests.fold.script import Script
 from tests.support import ROOT, free_port, get, wait_for
 from tests.support.scrape import scrape
+from trainstat.fold.state import State
+from trainstat.fold.totals import Totals
 from trainstat.launch import instrumenting
 
 ROUNDS, T_95 = 24, 2.069  # Student's t for ROUNDS - 1 degrees of freedom
+RELEASE, COMMIT = "0.2.0", "5ac064c"
 TRACEML = ROOT / ".tools/traceml"
 # Whether glibc gives the gradients' memory back at each step is chance, and worth 20% of a step.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
@@ -46,44 +50,78 @@ def side(folder: Path, prefix: list, *arguments: str, script_first: bool = False
 
 
 @contextmanager
-def pair(folder: Path):
-    """A fresh loop under `trainstat run` and a bare one, with the port of the first."""
-    port = free_port()
-    run = [sys.executable, "-m", "trainstat", "run", f"--port={port}", "--", sys.executable]
-    with side(folder, run) as ours, side(folder, [sys.executable]) as bare:
-        yield [ours, bare], port
+def fresh(folder: Path, *kinds: str):
+    """A new process of each kind, as its connection and its port."""
+    with ExitStack() as stack:
+        sides = {}
+        for kind in kinds:
+            port = None if kind == "bare" else free_port()
+            run = [sys.executable, "-m", "trainstat", "run", "--"] * (kind in ("run", RELEASE))
+            variables = {"TRAINSTAT_PORT": str(port)} if port else {}
+            variables |= {"PYTHONPATH": str(folder / "src")} if kind == RELEASE else {}
+            orders = stack.enter_context(side(folder, [*run, sys.executable], kind, **variables))
+            sides[kind] = orders, port
+        yield sides
 
 
-def one_round(sides: list, port: int, shape: tuple, steps: int, turns: int) -> list[float]:
-    """Each side's mean step time. The first side is trainstat's."""
-    for orders in sides:
+def one_round(sides: dict, shape: tuple, steps: int, turns: int) -> dict[str, float]:
+    """Each side's mean step time."""
+    for orders, _ in sides.values():
         orders.send(shape)
         orders.send(max(steps, 10))
-    for orders in sides:
+    for orders, port in sides.values():
         orders.recv()
-    wait_for(lambda: scrape(port).states() == {"0": "running"})
-    times: list[list[float]] = [[] for _ in sides]
-    scraped = time.monotonic()
+        wait_for(lambda port=port: not port or scrape(port).states() == {"0": "running"})
+    times: dict[str, list[float]] = {kind: [] for kind in sides}
+    scraped = dict.fromkeys(sides, time.monotonic())
     for _ in range(turns):
-        for index in random.sample(range(len(sides)), len(sides)):
-            sides[index].send(steps)
-            if index == 0 and time.monotonic() > scraped + 1:
-                scraped = time.monotonic()
+        for kind in random.sample([*sides], len(sides)):
+            orders, port = sides[kind]
+            orders.send(steps)
+            if port and time.monotonic() > scraped[kind] + 1:
+                scraped[kind] = time.monotonic()
                 get(f"http://127.0.0.1:{port}/metrics")
-            times[index].append(sides[index].recv())
-    assert scrape(port).value("training_samples_total", name="train") > 0
-    for orders in sides:
+            times[kind].append(orders.recv())
+    for orders, port in sides.values():
+        assert not port or scrape(port).value("training_samples_total", name="train") > 0
         orders.send(0)
-    return [statistics.fmean(own) for own in times]
+    # A side is mostly idle when its thread folds, which in a real job would hold up a step.
+    missed = folding() * (1 - 1 / len(sides))
+    return {
+        k: statistics.fmean(own) + missed * (k in ("run", "explicit")) for k, own in times.items()
+    }
 
 
-def overhead(work: str, rounds: list[list[float]], target: float) -> Row:
-    shares = [watched / plain - 1 for watched, plain in rounds]
-    mean, margin = statistics.fmean(shares), T_95 * statistics.stdev(shares) / ROUNDS**0.5
-    watched, plain = map(statistics.fmean, zip(*rounds, strict=True))
-    result = f"{mean:+.2%} (95% interval {mean - margin:+.2%} to {mean + margin:+.2%})"
-    peer = f"without trainstat: {show(plain)}"
-    return Row(work, show(watched), peer, result, f"under {target:.2%}", mean + margin < target)
+def folding() -> float:
+    """The seconds that the fold takes for each step, over a second's worth of them."""
+    (script := Script()).train([64] * 80)
+    empty = Totals(State.at_birth(0.0))
+    return interleaved(partial(empty.fold, script.events), rounds=10)[0] / 80
+
+
+def added(rounds: list[dict[str, float]], kind: str) -> tuple[float, float, str]:
+    """The mean share that a side adds, the top of its 95% interval, and both in words."""
+    shares = [times[kind] / times["bare"] - 1 for times in rounds]
+    mean, margin = statistics.fmean(shares), T_95 * statistics.stdev(shares) / len(shares) ** 0.5
+    return (
+        mean,
+        mean + margin,
+        f"{mean:+.2%} (95% interval {mean - margin:+.2%} to {mean + margin:+.2%})",
+    )
+
+
+def overhead(work: str, rounds: list[dict[str, float]], kind: str, target: float) -> Row:
+    ours, bare = (show(statistics.fmean(times[k] for times in rounds)) for k in (kind, "bare"))
+    _, most, result = added(rounds, kind)
+    return Row(
+        work, ours, f"without trainstat: {bare}", result, f"under {target:.2%}", most < target
+    )
+
+
+def beside_release(rounds: list[dict[str, float]]) -> Row:
+    (ours, _, _), (theirs, _, words) = added(rounds, "run"), added(rounds, RELEASE)
+    work, result = "What `trainstat run` adds to the short step", f"{ours / theirs:.0%} of it"
+    return Row(work, f"{ours:+.2%}", f"{RELEASE}: {words}", result, "a third", ours <= theirs / 3)
 
 
 def beside_traceml(folder: Path) -> Row:
@@ -98,9 +136,9 @@ def beside_traceml(folder: Path) -> Row:
     with peer as traceml:
         rounds = []
         for _ in range(8):
-            with pair(folder) as (sides, port):
-                rounds.append(one_round([*sides, traceml], port, (32,), 20, 150))
-    ours, plain, theirs = map(statistics.fmean, zip(*rounds, strict=True))
+            with fresh(folder, "run", "bare") as sides:
+                rounds.append(one_round(sides | {"traceml": (traceml, None)}, (32,), 20, 150))
+    ours, plain, theirs = (statistics.fmean(times[kind] for times in rounds) for kind in rounds[0])
     ours, theirs = ours - plain, theirs - plain
     work, result = f"Added to a step of {show(plain)}", f"{ours / theirs:.0%} of it"
     return Row(work, show(ours), f"TraceML: {show(theirs)}", result, "under 50%", ours < theirs / 2)
@@ -125,11 +163,15 @@ def rows(folder: Path) -> Iterator[Row]:
         steps = loop.steps(width)
         if min(loop.turn(steps, 4) for _ in range(10)) >= 0.0095:
             break
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", COMMIT, "src"])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     short, long = [], []
     for _ in range(ROUNDS):
-        with pair(folder) as (sides, port):
-            short.append(one_round(sides, port, (width,), 2, 120))
-            long.append(one_round(sides, port, (width, 0.09), 1, 30))
-    yield overhead("A PyTorch step under `trainstat run`, scraped each second", short, 0.01)
-    yield overhead("The same with a wait of 90 ms in each step, as for a GPU", long, 0.0025)
+        with fresh(folder, "run", "bare", "explicit", RELEASE) as sides:
+            short.append(one_round(sides, (width,), 2, 120))
+            long.append(one_round({k: sides[k] for k in ("run", "bare")}, (width, 0.09), 1, 30))
+    yield overhead("A PyTorch step under `trainstat run`, scraped each second", short, "run", 0.01)
+    yield overhead("The same with `start`, `instrument` and `track`", short, "explicit", 0.01)
+    yield overhead("Under `trainstat run` with a wait of 90 ms, as for a GPU", long, "run", 0.0025)
+    yield beside_release(short)
     yield beside_traceml(folder)

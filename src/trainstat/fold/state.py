@@ -91,11 +91,12 @@ class State(Struct):
         self.books.leave_to_program(EVAL if evaluates else TRAIN)
 
     def entered(self, event: e.Entered, lane: Lane) -> None:
-        if event.phase == DATA and DATA not in lane.stack:
+        phase = event.phase
+        if phase == DATA and DATA not in lane.stack:
             self.timeline.idle, lane.data_since = OTHER, event.time
-        elif event.phase == CHECKPOINT and (finder := self.finders.get(lane.thread)):
+        elif phase == CHECKPOINT and (finder := self.finders.get(lane.thread)):
             finder.draws.evaluation.end(event.time)
-        lane.enter(event.phase, event.time)
+        lane.enter(phase, event.time)
 
     def left(self, event: e.Left, lane: Lane) -> None:
         is_wait = event.phase == DATA and event.is_wait and DATA in lane.stack
