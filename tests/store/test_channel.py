@@ -5,8 +5,7 @@ import tracemalloc
 
 from tests.support.examples import GC
 from trainstat import catalog
-from trainstat.adapters import gc
-from trainstat.adapters.adapter import Adapter
+from trainstat.adapters import Adapter, recorded
 from trainstat.store.channel import Channel
 
 EVERYWHERE = """
@@ -95,7 +94,7 @@ def test_a_stuck_reader_blocks_nobody_and_memory_stays_flat():
         if threading.current_thread() is reader:
             entered.set()
             release.wait()
-        return gc.fold(items, memo)
+        return recorded.gc(items, memo)
 
     channel = Channel(Adapter(fold))
     channel.add(GC)

@@ -3,8 +3,7 @@ import pytest
 from tests.support.examples import GC
 from tests.support.scrape import collect
 from trainstat import catalog
-from trainstat.adapters import gc
-from trainstat.adapters.adapter import Adapter
+from trainstat.adapters import Adapter, recorded
 from trainstat.store.channel import Channel
 from trainstat.store.store import DEFAULT
 
@@ -25,7 +24,7 @@ def test_what_a_signal_handler_raises_during_a_fold_reaches_the_job_and_costs_no
     def fold(items, memo):
         if raises:
             raise raises.pop()
-        return gc.fold(items, memo)
+        return recorded.gc(items, memo)
 
     channel = Channel(Adapter(fold, batch_size=1))
     with pytest.raises(TimeoutError):

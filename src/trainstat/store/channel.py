@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from trainstat.adapters.adapter import Adapter
+from trainstat.adapters import Adapter
 from trainstat.model.values import Values, apply, metric_of
 
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()

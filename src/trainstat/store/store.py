@@ -4,8 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from trainstat.adapters import ADAPTERS
-from trainstat.adapters.adapter import Adapter
+from trainstat.adapters import ADAPTERS, Adapter
 from trainstat.model.labels import as_label
 from trainstat.model.values import Changes, Values, merge
 from trainstat.runtime import clock, process

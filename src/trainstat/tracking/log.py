@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from trainstat import catalog
-from trainstat.adapters.adapter import Adapter
+from trainstat.adapters import Adapter
 from trainstat.fold.events import Event, Read, Settled, ThreadEnded
 from trainstat.fold.state import State
 from trainstat.fold.totals import Totals

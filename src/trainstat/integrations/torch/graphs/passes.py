@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from trainstat import catalog
-from trainstat.adapters import optimization
+from trainstat.adapters import recorded
 from trainstat.integrations.torch.graphs import views
 from trainstat.model.labels import as_label
 from trainstat.model.values import Changes
@@ -34,7 +34,7 @@ def optimize(
         example_inputs = (example_inputs,)
     run = _Run("optimize", name, registry, example_inputs)
     result = run.measure(graph_pass, graph, "nodes", "activation_bytes", "flops")
-    sizes = optimization.gauges(run.both("nodes"), run.both("activation_bytes"), run.both("flops"))
+    sizes = recorded.graph_sizes(run.both("nodes"), run.both("activation_bytes"), run.both("flops"))
     # Fused chains stay absent: only the pass knows them.
     run.record({catalog.OPT_RUNS: 1, catalog.OPT_DURATION: [run.seconds], **sizes})
     return result
@@ -61,7 +61,7 @@ def freeze(
             catalog.FREEZE_RUNS: 1,
             catalog.FREEZE_NODES_BEFORE: before,
             catalog.FREEZE_NODES_AFTER: after,
-            catalog.FREEZE_NODE_REDUCTION: optimization.reduction(before, after),
+            catalog.FREEZE_NODE_REDUCTION: recorded.reduction(before, after),
             catalog.FREEZE_FOLDED: run.fall("constant_operations"),
             catalog.FREEZE_TRAINING_OPS: run.fall("dropouts"),
             catalog.FREEZE_DEAD_NODES: run.fall("dead_nodes"),
