@@ -48,10 +48,9 @@ def starts_block(line: str) -> re.Match[str] | None:
 
 
 class Block:
-    """A block from its header on. It is over once `done`."""
+    """A block from its header on. `close` reports it, as a record or as lost."""
 
     def __init__(self, header: re.Match[str], cursor: Cursor) -> None:
-        self.done = False
         self.line = cursor.line
         self._kind = str(header.lastgroup)
         self._name = named(header.string) or cursor.name
@@ -60,30 +59,27 @@ class Block:
         self._others = False
         self._strays = 0
 
-    def feed(self, line: str, cursor: Cursor) -> None:
+    def feed(self, line: str) -> bool:
+        """Read one line, and return whether the block goes on after it."""
         end = line[-2000:]
         for pattern in _FORMS[self._kind]:
             if match := pattern.search(end):
                 if pattern not in self._awaited:  # from a block whose header was lost
-                    return self.close(cursor, f"cut off before line {cursor.line}")
+                    return False
                 self._awaited.remove(pattern)
                 self._fields.update(match.groupdict())
                 self._strays = 0
-                if not self._awaited:
-                    self.done = True
-                    cursor.found(self._kind, self._fields, self.line, self._name, loose=False)
-                return None
+                return bool(self._awaited)
         # Another library prints this header above other labels. An unknown label directly below
         # the header shows that; further down, it could be any other output.
         if not self._strays and len(self._fields) <= 1 and _LABELLED.match(line):
             self._others = self._others or not line.lstrip().startswith(("Nodes:", "Time:"))
         self._strays += 1
-        if self._strays > MAX_STRAYS:
-            self.close(cursor, f"cut off before line {cursor.line}")
-        return None
+        return self._strays <= MAX_STRAYS
 
     def close(self, cursor: Cursor, cause: str) -> None:
-        self.done = True
+        if not self._awaited:
+            return cursor.found(self._kind, self._fields, self.line, self._name, loose=False)
         awaited = next(iter(self._awaited[0].groupindex))
         cause = f"{cause}, with no readable line for {awaited}"
-        cursor.lost(self._kind, self.line, cause, len(self._fields), self._others)
+        return cursor.lost(self._kind, self.line, cause, len(self._fields), self._others)

@@ -2,15 +2,7 @@
 
 from array import array
 
-from trainstat.text.records import (
-    FIELDS,
-    TYPES,
-    Cursor,
-    Printed,
-    misspelling,
-    real,
-    unquote,
-)
+from trainstat.text.records import FIELDS, Cursor, Printed, misspelling, real, unquote
 
 MAX_ITEMS = 1_000_000  # in `epoch_times`, the one part of a record that can grow
 _MAX_VALUE = 400  # characters: `{:.2}` of the largest double takes 312
@@ -109,11 +101,11 @@ class OpenBracket:
     def _end_object(self, cursor: Cursor, cut: str | None) -> None:
         stated = self.fields.get("type", "")
         stated = unquote(stated) if isinstance(stated, str) else ""
-        kind = stated if stated in TYPES else self._resembles()
-        if kind and kind == self.kind:  # `println!("GcStats {json}")`
-            stated = stated or kind
+        kind = stated if stated in FIELDS else self._resembles()
         if kind is None:
             return
+        if kind == self.kind:  # `println!("GcStats {json}")`
+            stated = stated or kind
         missing = [field for field in FIELDS[kind] if field not in self.fields]
         cause = cut or self.problem or misspelling(missing, self.unknown)
         if kind == "ProfilingStats" and len(missing) < len(FIELDS[kind]):

@@ -26,8 +26,7 @@ class ProfilingEpoch(Struct, frozen=True, kw_only=True):
 
 
 STATS: dict[str, type] = {kind.__name__: kind for kind in stats.Stats.__args__}
-TYPES = {**STATS, "ProfilingEpoch": ProfilingEpoch}
-FIELDS = {name: kind.__annotations__ for name, kind in TYPES.items()}
+FIELDS = {kind.__name__: kind.__annotations__ for kind in (*STATS.values(), ProfilingEpoch)}
 
 Printed = str | array  # type: ignore[type-arg]  # a value as printed, or a list of numbers
 

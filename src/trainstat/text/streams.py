@@ -64,7 +64,6 @@ class Stream:
 
     def close(self, cursor: Cursor, cause: str) -> None:
         if self._parts or self._returned:
-            self._returned = False
             self._take_line("\n", cursor)
         while self._inner:
             self._close_inner(cursor, cause)
@@ -74,7 +73,6 @@ class Stream:
 
     def _append(self, piece: str, cursor: Cursor) -> None:
         if piece and self._returned:
-            self._returned = False
             self._take_line("\r", cursor)
         while len(piece) > (room := MAX_LINE - self._length):
             self._parts.append(piece[:room])
@@ -89,7 +87,7 @@ class Stream:
 
     def _take_line(self, ending: str, cursor: Cursor) -> None:
         line = "".join(self._parts)
-        self._parts, self._length = [], 0
+        self._parts, self._length, self._returned = [], 0, False
         self._route(line, ending, cursor)
 
     def _route(self, line: str, ending: str, cursor: Cursor) -> None:
@@ -136,17 +134,12 @@ class Stream:
         if self._inner and _FIELD.match(line) and not (self._block or self._structs.stack):
             self._reclaim(cursor)
         structs, found = self._structs, len(cursor.events)
-        if ending:
-            structs.feed(line, cursor)
-        else:
-            structs.feed(line, cursor, _OVERLONG)
+        structs.feed(line, cursor, "the line ends inside it" if ending else _OVERLONG)
         header = starts_block(line)
         if self._block:
-            if header or len(cursor.events) > found or (structs.stack and structs.stack[-1].kind):
+            has_struct = len(cursor.events) > found or (structs.stack and structs.stack[-1].kind)
+            if header or has_struct or not self._block.feed(line):
                 self._close_block(cursor, f"cut off before line {cursor.line}")
-            else:
-                self._block.feed(line, cursor)
-                self._block = None if self._block.done else self._block
         if header:
             structs.close(cursor, f"cut off before line {cursor.line}")
             self._block = Block(header, cursor)
@@ -174,9 +167,6 @@ def _inside(cursor: Cursor, source: str) -> Cursor:
 
 def _read_string(text: str, name: str, cursor: Cursor) -> None:
     if cursor.depth < MAX_WRAPPERS:
-        stream, inside = (
-            Stream(),
-            Cursor(cursor.events, cursor.line, cursor.source, name, cursor.depth + 1),
-        )
+        stream, inside = Stream(), replace(cursor, name=name, depth=cursor.depth + 1)
         stream.write(text, inside)
         stream.close(inside, "the string that holds it ends")

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from trainstat.text.brackets import OpenBracket
 from trainstat.text.records import FIELDS, STATS, Cursor, unquote
 
+Names = Callable[[int], str | None]  # the name that holds at each position of a line
+
 MAX_NESTING = 64
 _MAX_SIZE = 16 << 20
 MAX_STRAYS = 32  # lines of other output in a row that a record may be interrupted by
@@ -70,7 +72,7 @@ class Structs:
         """Roughly, the bytes held."""
         return sum(opened.size for opened in self.stack)
 
-    def feed(self, line: str, cursor: Cursor, cut: str = "the line ends inside it") -> None:
+    def feed(self, line: str, cursor: Cursor, cut: str) -> None:
         """Read one line, without trailing space. `cut` is the cause if it ends too early."""
         if self.stack:
             if part := self._continuation(line):
@@ -84,11 +86,8 @@ class Structs:
         if not self.stack and _ANY_RECORD_START.search(line) and not _SOURCE_CODE.match(line):
             self._strays, before = 0, len(cursor.events)
             self._read(line, cursor, cut)
-            if (
-                not self.stack
-                and len(cursor.events) == before
-                and (typed := _NOT_JSON.search(line))
-            ):
+            found = self.stack or len(cursor.events) > before
+            if not found and (typed := _NOT_JSON.search(line)):
                 cause = "it is not valid JSON, which needs braces and straight double quotes"
                 cursor.skip(cursor.line, f"{typed[1]}: {cause}")
 
@@ -158,7 +157,7 @@ class Structs:
         if stack and not next((f for f in reversed(stack) if f.bracket == "{"), stack[-1]).pretty:
             self.close(cursor, cut)
 
-    def _seek(self, line: str, position: int, name_at: "Names", cursor: Cursor) -> int:
+    def _seek(self, line: str, position: int, name_at: Names, cursor: Cursor) -> int:
         """Outside any bracket: move past the next thing that could hold a record."""
         if not (start := _START.search(line, position)):
             return len(line)
@@ -170,15 +169,14 @@ class Structs:
             return position + 1
         kind = _kind(line, position)
         if kind and (plain := _PLAIN[kind].match(line, position)):
-            cursor.found(
-                kind, plain.groupdict(), cursor.line, name_at(position) or cursor.name, loose=False
-            )
+            name = name_at(position) or cursor.name
+            cursor.found(kind, plain.groupdict(), cursor.line, name, loose=False)
             return plain.end()
         if kind or _OBJECT.match(line, position + 1):
             self._open(line, position, name_at, cursor)
         return position + 1
 
-    def _open(self, line: str, position: int, name_at: "Names", cursor: Cursor) -> None:
+    def _open(self, line: str, position: int, name_at: Names, cursor: Cursor) -> None:
         stack, bracket = self.stack, line[position]
         kind = _kind(line, position) if bracket == "{" else None
         name = name_at(position) or (stack[-1].name if stack else cursor.name)
@@ -207,9 +205,6 @@ class Structs:
         """Loggers put printed text in strings: tracing's JSON does, and so does `{:?}`."""
         if ("{" in string or "\\n" in string) and _ANY_RECORD_START.search(string):
             self._read_string(unquote(string), name, cursor)
-
-
-Names = Callable[[int], str | None]
 
 
 def named(line: str) -> str | None:
