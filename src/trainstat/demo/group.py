@@ -36,14 +36,6 @@ def serve(links: list[Connection]) -> int | None:
         send(links, {name: sum(part[name] for part in parts) / len(parts) for name in parts[0]})
 
 
-def dissolve(links: list[Connection], lost: int | None) -> None:
-    """End every rank's next exchange: with an error if a rank was lost, and else quietly."""
-    if lost is not None:
-        send(links, lost)
-    for link in links:
-        link.close()
-
-
 def send(links: list[Connection], message: object) -> None:
     for link in links:
         with suppress(OSError):  # the next read finds out that the other side has gone, and why

@@ -37,7 +37,11 @@ def launch(plans: list[Plan], settings: dict[str, Any]) -> list[int]:
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     lost = group.serve(links)
-    group.dissolve(links, None if stopping else lost)
+    # End every rank's next exchange: with an error if a rank was lost, and else quietly.
+    if lost is not None and not stopping:
+        group.send(links, lost)
+    for link in links:
+        link.close()
     for process in processes:
         process.join()
     return [rank for rank, process in enumerate(processes) if process.exitcode]
