@@ -131,6 +131,7 @@ RANK_PID = _gauge("rank_pid", "The rank's process id, as the process itself sees
 RANK_CPU = _counter("rank_cpu_seconds", "CPU time of the rank's process and its workers.", ())
 RANK_MEMORY = _gauge("rank_memory_bytes", "Resident memory of the rank's process, plus the private memory of its workers, without mapped files.", ())
 RANK_MEMORY_LIMIT = _gauge("rank_memory_limit_bytes", "The tightest limit of the rank's cgroups, or else the machine's memory. Other ranks may share it.", ())
+RANK_CHILDREN = _gauge("rank_child_ranks", "Live ranks of other runs that this rank has started; absent until there is one, and where they may be its peers.", ())
 RANK_EXIT_INFO = _gauge("rank_exit_info", "1 once the rank has ended; the labels say how.", ("reason", "detail"))
 RANK_EXIT_TIME = _gauge("rank_exit_timestamp_seconds", "Unix time at which the rank ended, or at which its failure began.", ())
 RANK_EXIT_BY_PEER = _gauge("rank_exit_caused_by_peer", "Once the rank has ended: 1 if its exception says that another rank went away, else 0.", ())

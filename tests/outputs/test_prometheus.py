@@ -35,6 +35,7 @@ def record_everything(advance=lambda seconds: None):
         Labelled(catalog.DEVICE_PHASE, ("forward",)): 0.125,
         Labelled(catalog.DEVICE_INFO, ("cuda:0", "GPU-1")): 1,
         catalog.PENDING_COLLECTIVES: 1,
+        catalog.RANK_CHILDREN: 1,
     }
     DEFAULT.update(RANK, device)
     shown = {metric for values in DEFAULT.read().values() for metric in values}
