@@ -14,6 +14,7 @@ class Stack(Struct, frozen=True):
     frames: tuple[Frame, ...]  # the outermost first, as in a traceback
     exception: str | None = None  # its type, if this is the traceback of a failure
     message: str | None = None  # served only on loopback or with a token
+    phase: str | None = None  # the innermost that the exception left
 
     def place(self) -> str | None:
         """The innermost line of the job's own code, or else of any, such as `model.py:88`."""

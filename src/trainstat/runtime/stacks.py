@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import sys
 from collections.abc import Iterable
 from traceback import walk_stack, walk_tb
@@ -15,6 +16,10 @@ MAX_TEXT = 500
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = f"{_OURS}demo{os.sep}"
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+# How PyTorch passes on the exception of a loader's worker: as the text of a new one.
+_PASSED_ON = re.compile(r"Caught (\S+) in [^\n]*\nOriginal (Traceback .*)", re.DOTALL)
+_PRINTED_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_PRINTED_MESSAGE = re.compile(r"\n[\w.<>]+: (.*)", re.DOTALL)
 
 
 def of_thread(ident: int | None) -> Stack | None:
@@ -33,10 +38,24 @@ def of_thread(ident: int | None) -> Stack | None:
 
 
 def of_error(error: BaseException) -> Stack:
-    # Not `str(error)`, which would run the job's code.
-    message = " ".join(text for text in error.args if type(text) is str)
-    frames = _frames(_places(walk_tb(error.__traceback__)))
-    return Stack(frames, _text(type(error).__name__), _text(message.strip()) or None)
+    kind, message = type(error).__name__, _message(error)
+    places = _places(walk_tb(error.__traceback__))
+    if passed_on := _PASSED_ON.match(message):
+        kind, printed = passed_on[1], passed_on[2].rpartition("Traceback (most recent call")[2]
+        places += [(file, int(line), name) for file, line, name in _PRINTED_FRAME.findall(printed)]
+        message = "".join(_PRINTED_MESSAGE.findall(printed))
+    phase = vars(error).get("_trainstat_phase")
+    return Stack(_frames(places), _text(kind), _text(message.strip()) or None, phase)
+
+
+def _message(error: BaseException) -> str:
+    """As Python prints it, unless that would run the job's own code or read a tensor."""
+    code = getattr(type(error).__str__, "__code__", None)
+    packages = {type(argument).__module__.partition(".")[0] for argument in error.args}
+    is_plain = packages <= {*sys.stdlib_module_names, "numpy"} and not isinstance(error, SystemExit)
+    if is_plain and (code is None or _is_library(code.co_filename)):
+        return str(error)
+    return " ".join(text for text in error.args if isinstance(text, str))
 
 
 def _places(walk: Iterable[tuple[FrameType, int | None]]) -> list[tuple[str, int, str]]:
