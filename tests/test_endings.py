@@ -29,6 +29,11 @@ def kill(number):
     time.sleep(60)
 """
 GLOO = "RuntimeError('[pair.cc:544] Connection closed by peer [127.0.0.1]:5318')"
+HANDLER = """
+import signal
+def leave(*given): {}
+signal.signal(15, leave); signal.signal(10, leave); signal.signal(14, leave)
+"""
 CAUGHT = "try: sys.exit(2)\nexcept SystemExit: pass\n"
 
 # The script's last lines, and its state, reason and detail.
@@ -47,6 +52,10 @@ KNOWN_TO_THE_RANK = [
     ("import atexit; atexit.register(exporter.close); {}[1]", "died exception KeyError"),
     ("kill(2)", "died stopped SIGINT"),
     ("stopping(); raise SystemExit", "finished stopped SIGTERM"),
+    (HANDLER.format("sys.exit(1)") + "kill(15)", "died stopped SIGTERM"),
+    (HANDLER.format("raise OSError") + "kill(10)", "died stopped SIGUSR1"),
+    (HANDLER.format("sys.exit(1)") + "kill(14)", "died exit_status 1"),
+    (HANDLER.format("sys.exit(1)") + "leave(None, None)", "died exit_status 1"),
     ("stopping()", "finished stopped SIGTERM"),
     ("failing(KeyError()); sys.exit(1)", "died exception KeyError"),
     ("failing(KeyError())", "finished completed "),
@@ -56,6 +65,7 @@ KNOWN_TO_THE_SERVER = [
     (CAUGHT + "raise SystemExit", "finished completed "),
     ("exporter.flush(20); os._exit(0)", "finished completed "),
     ("exporter.flush(20); os._exit(7)", "died exit_status 7"),
+    (HANDLER.format("os._exit(1)") + "kill(15)", "died stopped SIGTERM"),
     ("kill(11)", "died signal SIGSEGV"),
     ("kill(9)", "died signal SIGKILL"),
     ("kill(15)", "died stopped SIGTERM"),
@@ -271,11 +281,12 @@ for call in (lambda: sys.exit(1, 2), lambda: os._exit("1"), lambda: sys.exit((1,
 sys.stdout.flush()
 leave()
 """
+HANDLED = "import signal as s; s.signal(15, lambda *_: sys.exit(1)); s.raise_signal(15)"
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "code", ["held.quit('why')", "quit(code=3)", "os._exit(status=4)", "1 / 0"]
+    "code", ["held.quit('why')", "quit(code=3)", "os._exit(status=4)", "1 / 0", HANDLED]
 )
 def test_a_program_ends_the_same_with_and_without_trainstat(code):
     def run(first_line):

@@ -6,13 +6,13 @@ from typing import Any
 
 from trainstat.exporter import Exporter, close_each, start_for
 from trainstat.launch.epochs import Profiler
-from trainstat.model.ending import Ending, State, of_status
+from trainstat.model.ending import Ending, State, heeding, of_status
 from trainstat.model.labels import MAX_LENGTH
 from trainstat.node import directory, network, notes
 from trainstat.outputs.subjects import Printed
 from trainstat.registry import Registry, store_of
 from trainstat.runtime import clock, config, launcher
-from trainstat.runtime.roster import Roster
+from trainstat.runtime.roster import Roster, recent_stop
 from trainstat.text.records import STATS, Event, ProfilingEpoch, Record
 
 MAX_RANKS = 256  # each has threads and a lock file
@@ -105,7 +105,7 @@ class Ranks:
 
     def program_ended(self, pid: int, status: int) -> None:
         """Take the status of the program that we started, and pass it to that process's rank."""
-        self._ending = of_status(status, clock.wall())
+        self._ending = heeding(of_status(status, clock.wall()), recent_stop(since=0))
         if (roster := self._setup.roster) and not roster.is_empty():
             settings = {
                 name: value for name, value in self._setup.settings.items() if name != "run"

@@ -14,6 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from trainstat.launch.witness import Witness
+from trainstat.model.ending import WARNINGS
+from trainstat.runtime import roster
 
 _CAUGHT = signal.valid_signals() - {
     *(signal.SIGKILL, signal.SIGSTOP),
@@ -69,6 +71,8 @@ class Forwarder:
         while True:
             while self._backlog:
                 number = self._backlog.pop(0)
+                if number in WARNINGS and number not in self._ignored:
+                    roster.note_stop(number)
                 if number in _STOPS or number == signal.SIGCONT:
                     stop = number if number in _STOPS else None
                 # The child may have asked its terminal for the size before we passed that on.

@@ -10,6 +10,8 @@ State = Literal["running", "finished", "died"]
 STATES: tuple[State, ...] = ("running", "finished", "died")
 
 _REQUESTS_TO_STOP = (signal.SIGTERM, signal.SIGINT)
+# Schedulers warn of a pre-emption with the last two, which only a program that handles them heeds.
+WARNINGS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")]
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
@@ -30,6 +32,12 @@ def of_status(status: int, time: float, *, out_of_memory: bool = False) -> Endin
     reason = "stopped" if -status in _REQUESTS_TO_STOP else "signal"
     name = _SIGNAL_NAMES.get(-status, str(-status))
     return Ending("died", "out_of_memory" if out_of_memory else reason, name, time)
+
+
+def heeding(ending: Ending, warning: str | None) -> Ending:
+    """A program that is warned and then leaves was stopped, whatever status asks for a requeue."""
+    leaves = ending.reason in ("exit_status", "unknown")
+    return Ending(ending.state, "stopped", warning, ending.time) if warning and leaves else ending
 
 
 def settle(earlier: Ending | None, outcome: Ending) -> Ending:

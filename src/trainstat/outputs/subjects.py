@@ -63,7 +63,7 @@ class Printed(Subject):
         if self._roster and (own := self._roster.printer(rank, prefixed=self._prefixed)):
             joined = Launch(self._roster.path, printed=True, joined=True)
             return replace(snapshot, identity=own, launch=joined)
-        return replace(snapshot, launch=self.launch)
+        return roster.leave_last(replace(snapshot, launch=self.launch))
 
 
 class ThisProcess(Subject):
@@ -128,14 +128,17 @@ class StartedProcess(ThisProcess):
         if last_step:
             account.stepped(last_step)
         self._show_as(snapshot.identity)
-        snapshot = super().describe(snapshot, last_step)
-        return replace(
-            snapshot,
+        has_data = snapshot.values or snapshot.samples  # a rank that was renamed leaves none
+        activity = self._activities.read(ended=snapshot.ending is not None)
+        self._usage.is_idle = activity.stack is not None and activity.phase == "other"
+        snapshot = replace(
+            super().describe(snapshot, last_step),
             process=self.process,
             launch=self.launch,
-            activity=self._activities.read(ended=snapshot.ending is not None),
+            activity=activity,
             traceback=account.traceback_of(snapshot.ending or account.so_far()),
         )
+        return roster.leave_last(snapshot) if has_data else snapshot
 
     def leave(self) -> None:
         self._show_as(None)

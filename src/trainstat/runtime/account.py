@@ -1,15 +1,19 @@
 """This process's own account of its end, before it comes. Nothing here raises or blocks."""
 
 import re
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import product
+from traceback import walk_stack, walk_tb
 
 from msgspec.structs import replace
 
-from trainstat.model.ending import Ending, of_status, settle
+from trainstat.model.ending import WARNINGS, Ending, heeding, of_status, settle
 from trainstat.model.labels import MAX_LENGTH
 from trainstat.model.stack import Stack
-from trainstat.runtime import clock, process, stacks
+from trainstat.runtime import clock, process, roster, stacks
 
 # Gloo, NCCL and the rendezvous store tell of a lost peer only in the text of a RuntimeError.
 # A read error counts only with a peer's address, since a file can have one too.
@@ -74,7 +78,7 @@ def so_far() -> Ending | None:
 def conclude(outcome: Ending) -> Ending:
     """The rank's ending, given how its code finally came out."""
     ended_well = outcome.state == "finished" and outcome.reason != "unknown"
-    return settle(sign("stop") if ended_well else so_far(), outcome)
+    return _heeding(settle(sign("stop") if ended_well else so_far(), outcome))
 
 
 def of_error(error: BaseException | None) -> Ending:
@@ -89,6 +93,8 @@ def of_error(error: BaseException | None) -> Ending:
         ending = Ending("died", "exception", type(error).__name__[:MAX_LENGTH], now)
     if any(isinstance(link, KeyboardInterrupt) for link in _chain(error)):
         return Ending(ending.state, "stopped", "SIGINT", now)
+    if ending.state == "died" and (name := _handled_warning(error)):
+        return Ending("died", "stopped", name, now)
     if ending.state == "died":
         with suppress(Exception):
             _keep_traceback(error, now)
@@ -97,6 +103,28 @@ def of_error(error: BaseException | None) -> Ending:
 
 def traceback_of(ending: Ending | None) -> Stack | None:
     return _tracebacks.get(ending.time) if ending else None
+
+
+def _heeding(ending: Ending) -> Ending:
+    if ending.reason in ("exit_status", "unknown"):
+        with suppress(Exception):
+            born = clock.wall() - process.age()
+            return heeding(ending, _handled_warning(None) or roster.recent_stop(since=born))
+    return ending
+
+
+def _handled_warning(error: BaseException | None) -> str | None:
+    """The signal whose handler raised `error`, or is ending the process now."""
+    frames = [frame for link in _chain(error) for frame, _ in [*walk_tb(link.__traceback__)][-1:]]
+    if error is None or isinstance(error, SystemExit):
+        frames += (frame for frame, _ in walk_stack(sys._getframe(1)))  # ours would be a cycle
+    for number, frame in product(WARNINGS, frames):
+        if getattr(signal.getsignal(number), "__code__", None) is frame.f_code:
+            # One function may handle several signals, and the program may call it itself.
+            given = (v[0] if type(v) is tuple and v else v for v in frame.f_locals.values())
+            if any(type(value) is int and value == number for value in given):
+                return number.name
+    return None
 
 
 def _keep_traceback(error: BaseException, time: float) -> None:

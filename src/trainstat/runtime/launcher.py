@@ -45,6 +45,12 @@ def is_settled() -> bool:
     return rank.isdecimal() or _number("NODE_RANK") in (None, "0")
 
 
+def may_start_peers() -> bool:
+    """As Lightning's first rank does. Under torchrun, no rank does."""
+    _, size = _torch_rank() or _launcher_rank() or ("", None)
+    return size not in (None, "1") and "TORCHELASTIC_RUN_ID" not in os.environ
+
+
 def local_rank() -> str | None:
     return _number("LOCAL_RANK")
 

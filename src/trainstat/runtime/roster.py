@@ -1,15 +1,18 @@
-"""The file in which ranks tell the `trainstat run` around them that they report for themselves."""
+"""The files in which a `trainstat run` and its ranks tell each other of themselves."""
 
 import os
+import signal
 from contextlib import suppress
 
 import msgspec
 
 from trainstat.model.identity import Identity, Launch
-from trainstat.runtime import launcher
+from trainstat.model.snapshot import Snapshot
+from trainstat.runtime import clock, launcher, procfs
 from trainstat.runtime.config import Endpoint
 
 VARIABLE = "_TRAINSTAT_ROSTER"
+_GRACE_SECONDS = 600.0  # from a request to stop, in which a program saves and leaves
 
 
 class _Entry(msgspec.Struct, frozen=True):
@@ -17,6 +20,7 @@ class _Entry(msgspec.Struct, frozen=True):
     identity: Identity | None  # None takes the process's earlier entry back
     first_on_node: bool
     version: int = 1
+    stop: tuple[str, float] | None = None  # `run`'s own entry: a signal that it got, and when
 
 
 def inherited() -> str | None:
@@ -26,7 +30,52 @@ def inherited() -> str | None:
 
 def sign(path: str, identity: Identity | None) -> None:
     alone = identity is not None and identity.world_size in (None, "1")
-    entry = _Entry(os.getpid(), identity, launcher.local_rank() == "0" or alone)
+    _append(path, _Entry(os.getpid(), identity, launcher.local_rank() == "0" or alone))
+
+
+def note_stop(number: int) -> None:
+    """`run` was sent this request to stop, which the job gets too."""
+    if path := inherited():
+        stop = signal.Signals(number).name, clock.wall()
+        _append(path, _Entry(os.getpid(), None, False, stop=stop))
+
+
+def recent_stop(since: float) -> str | None:
+    """The signal by which the job was lately asked to stop, if that came after `since`."""
+    with suppress(OSError, msgspec.DecodeError):
+        since = max(since, clock.wall() - _GRACE_SECONDS)
+        stops = (entry.stop for entry in _entries(inherited() or "") if entry.stop)
+        return next((name for name, time in stops if time > since), None)
+    return None
+
+
+def leave_last(snapshot: Snapshot) -> Snapshot:
+    """Keep a rank's last snapshot for the summary, since the server may delete its own copy."""
+    if snapshot.ending and snapshot.launch:
+        file = f"{folder(snapshot.launch.id)}/{os.urandom(8).hex()}"
+        with suppress(OSError):  # no summary is wanted
+            with open(file, "xb") as opened:
+                opened.write(msgspec.json.encode(snapshot))
+            os.rename(file, f"{file}.last")
+    return snapshot
+
+
+def take_last(path: str) -> list[Snapshot]:
+    """Those that have been left since the previous call."""
+    snapshots = []
+    with suppress(OSError, msgspec.DecodeError):
+        for file in [f for f in os.scandir(folder(path)) if f.name.endswith(".last")]:
+            data = procfs.read(file.path)
+            os.unlink(file)
+            snapshots.append(msgspec.json.decode(data, type=Snapshot))
+    return snapshots
+
+
+def _entries(path: str) -> list[_Entry]:
+    return msgspec.json.Decoder(_Entry).decode_lines(procfs.read(path))
+
+
+def _append(path: str, entry: _Entry) -> None:
     # It is missing on other nodes, and after `run` has ended.
     with suppress(OSError), open(path, "ab", buffering=0, opener=_existing) as file:
         file.write(msgspec.json.encode(entry) + b"\n")
@@ -76,10 +125,8 @@ class Roster:
 
     def _read(self) -> list[_Entry]:
         with suppress(OSError, msgspec.DecodeError):  # a line is being written
-            if os.path.getsize(self.path) != self._size:
-                with open(self.path, "rb") as file:
-                    data = file.read()
-                latest = {e.pid: e for e in msgspec.json.Decoder(_Entry).decode_lines(data)}
+            if (size := os.path.getsize(self.path)) != self._size:
+                latest = {entry.pid: entry for entry in _entries(self.path)}
                 self._entries = [entry for entry in latest.values() if entry.identity]
-                self._size = len(data)
+                self._size = size
         return self._entries

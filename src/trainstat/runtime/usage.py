@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from trainstat import catalog
 from trainstat.catalog import Metric
-from trainstat.runtime import cgroups, family, procfs
+from trainstat.runtime import cgroups, family, launcher, procfs
 
 _LIST_SECONDS, _LIMIT_SECONDS = 5.0, 60.0
 
@@ -28,7 +28,8 @@ class _Budget:
         self._began = time.thread_time()
 
     def __exit__(self, *_: object) -> None:
-        self._left -= time.thread_time() - self._began
+        if self._left > 0:  # else it was forced, which must not use up the hours to come
+            self._left -= time.thread_time() - self._began
 
 
 class Usage:
@@ -36,6 +37,7 @@ class Usage:
 
     def __init__(self) -> None:
         self.has_started_ranks = False
+        self.is_idle = False  # the rank may be waiting for a child, which must be seen in time
         self._listing = _Budget(0.00015, 0.02)  # finding the workers: a file for each thread
         self._counting = _Budget(0.00015, 0.01)  # two files for each worker
         self._walking = _Budget(0.0001, 0.1)  # each worker's page tables
@@ -51,7 +53,7 @@ class Usage:
 
     def look(self, *, fresh: bool = False) -> bool:
         """List the descendants again, if the budget allows it. Returns whether it did."""
-        if not (fresh or self._listing.allows()):
+        if not (self._listing.allows() or fresh or self.is_idle):
             return False
         with self._listing:
             self._workers, self._ranks = family.descendants()
@@ -71,6 +73,8 @@ class Usage:
             catalog.RANK_PID: float(os.getpid()),
             catalog.RANK_CPU: time.process_time() + self._others_cpu,
         }
+        if self.has_started_ranks and not launcher.may_start_peers():
+            values[catalog.RANK_CHILDREN] = len(self._ranks)
         with suppress(OSError):
             values[catalog.RANK_MEMORY] = procfs.resident_bytes("self") + self._workers_memory
             if self._limit is None or time.monotonic() > self._limit_due:
@@ -87,9 +91,8 @@ class Usage:
         reaped_ranks = set(self._ranks_cpu)
         for pid in (*self._workers, *self._ranks):
             with suppress(OSError):
-                seconds = sum(map(int, procfs.stat(pid)[procfs.CPU_TICKS])) / os.sysconf(
-                    "SC_CLK_TCK"
-                )
+                ticks = sum(map(int, procfs.stat(pid)[procfs.CPU_TICKS]))
+                seconds = ticks / os.sysconf("SC_CLK_TCK")
                 reaped_ranks.discard(pid)
                 if pid in self._ranks or pid in self._ranks_cpu:
                     self._ranks_cpu[pid] = seconds
