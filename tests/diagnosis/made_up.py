@@ -32,14 +32,20 @@ class Rank:
             [],
         )
         self.ending = self.traceback = None
-        self.is_silent = False
+        self.is_silent, self.in_loop, self.epochs = False, True, 0
+        self.skipped = 0  # steps with no update
+        self.children = self.tokens = self.began = self.last_step = None
 
     def stands(self, phase, line=88, **activity):
         self.activity |= {"phase": phase, "stack": stack(line), **activity}
 
     def ends(self, reason, detail="", after=0.0, **more):
         state = "finished" if reason == "completed" else "died"
+        self.in_loop &= state == "died"
         self.ending = Ending(state, reason, detail, clock.wall() + after, **more)
+
+    def runs_out(self):
+        self.in_loop, self.epochs = False, self.epochs + 1
 
     def logs(self, key, nonfinite, value=None):
         labels = {"name": "train", "key": key}
@@ -55,19 +61,29 @@ class Rank:
             catalog.RANK_MEMORY: self.memory,
             catalog.RANK_MEMORY_LIMIT: 8192 * MIB,
         }
+        facts |= {} if self.children is None else {catalog.RANK_CHILDREN: self.children}
         samples = [Point(metric.name, {}, value) for metric, value in facts.items()]
         for metric, by in (
             (catalog.PHASE_SECONDS, self.seconds),
             (catalog.DEVICE_PHASE, self.device),
         ):
             samples += [Point(metric.name, {"phase": phase}, x) for phase, x in by.items()]
+        batches = int(self.steps) + self.in_loop  # the open step's has been handed out
         loop = {
             catalog.STEP_DURATION.name: Histogram((int(self.steps),), self.step_seconds),
-            catalog.SAMPLES.name: 8.0 * int(self.steps),
+            catalog.SAMPLES.name: 8.0 * batches,
             catalog.DATA_WAIT.name: self.seconds["data"],
-            catalog.GLOBAL_STEP.name: float(int(self.steps)),
+            catalog.GLOBAL_STEP.name: float(int(self.steps - self.skipped)),
             catalog.PLANNED_STEPS.name: 100_000.0,
+            catalog.ACTIVE.name: float(self.in_loop and not self.ending),
+            catalog.EPOCH_DURATION.name: Histogram((self.epochs,), 0.0),
         }
+        if self.tokens:
+            loop[catalog.TOKENS.name] = 8.0 * self.tokens * batches
+        if self.began:
+            loop[catalog.LAST_STEP.name] = self.last_step
+            until = self.heartbeat if self.in_loop else self.last_step
+            loop[catalog.ELAPSED.name] = until - self.began
         return Snapshot(
             self.identity,
             "0",
@@ -93,11 +109,13 @@ class MadeUp:
         for _ in range(seconds // 2):
             each()
             step = max(sum(rank.work.values()) for rank in self.ranks)
-            for rank in self.ranks:
+            for rank in [rank for rank in self.ranks if not rank.epochs or rank.in_loop]:
                 waits = {"communication": step - sum(rank.work.values())}
                 rank.seconds.update({p: 2 * x / step for p, x in (rank.work | waits).items()})
                 rank.steps, rank.step_seconds = rank.steps + 2 / step, rank.step_seconds + 2
-                rank.progress = clock.wall() + 2
+                rank.skipped += 2 / step * (rank.work.get("optimizer") == 0)
+                rank.progress = rank.last_step = clock.wall() + 2
+                rank.began = rank.began or clock.wall()
             self.tick()
         return self.found()
 
@@ -124,6 +142,10 @@ class MadeUp:
         found = {(finding.cause, finding.rank, finding.phase) for finding in self.findings}
         self.ever |= found
         return found
+
+    @property
+    def shown(self):
+        return self.history.status().runs[0]
 
     @property
     def message(self):

@@ -70,7 +70,7 @@ def test_a_run_that_waits_for_data_is_one_finding_to_its_end(run):
     for rank in run.ranks:
         rank.work["data"] = 0.21
     assert run.train(44) == {("input_bound", None, "data")}
-    assert "70% of the time" in run.message
+    assert "waits for data 70% of the time in the last 36 s of training steps." in run.message
     for rank in run.ranks:
         rank.ends("completed")
         assert run.stall(2) == {("input_bound", None, "data")}
@@ -137,7 +137,7 @@ def grow(ranks, steps):
     return each
 
 
-@pytest.mark.parametrize(("first", "culprit", "left"), [(2, "2", "55 min"), (0, None, "18 min")])
+@pytest.mark.parametrize(("first", "culprit", "left"), [(2, "2", "54 min"), (0, None, "17 min")])
 def test_a_leak_says_when_the_limit_is_reached(run, first, culprit, left):
     run.train(56, grow(run.ranks[first:], itertools.repeat(4)))
     assert run.ever == {("memory_leak", culprit, None)}

@@ -104,7 +104,7 @@ def test_a_restart_is_a_new_run_and_the_old_one_stays(clock):
     old.train(4)
     for rank in old.ranks:
         rank.ends("signal", "SIGSEGV")
-    assert old.stall(2) == {("crash", "0", None)}
+    assert old.stall(2) == {("crash", "0", "other")}
     new = MadeUp(clock, history=old.history)
     new.ranks[1:] = old.ranks[1:]  # they linger
     assert new.stall(4) == set()
@@ -169,6 +169,6 @@ def test_a_stalled_rank_shows_its_stack_and_a_crashed_one_its_traceback(jobs, po
     job.send("")
     wait_for(lambda: rank()["state"] == "died", 120)
     (finding,) = status(port)["findings"]
-    assert "raised KeyError at script1.py:7: no label." in finding["message"]
+    assert "raised KeyError at script1.py:7: 'no label'." in finding["message"]
     assert "hunter2" not in json.dumps([stalled, status(port)])
     assert keeper.end() == 0

@@ -1,22 +1,26 @@
 """A rank that makes no progress. It is the one that does not wait for another."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from trainstat import catalog
-from trainstat.diagnosis import words
+from trainstat.diagnosis import shards, words
 from trainstat.diagnosis.job import Job
-from trainstat.diagnosis.trail import COMMUNICATION, SET_ASIDE, STALL_SECONDS, Trail
+from trainstat.diagnosis.trail import COMMUNICATION, IN_A_STEP, SET_ASIDE, STALL_SECONDS, Trail
 from trainstat.model.finding import Finding
 
 PATIENCE = 40.0
 LONG_PATIENCE = 600.0  # for a rank that shows signs of work, or whose steps we have yet to see
 _BUSY_CORES = 0.1
-_IN_A_STEP = ("data", "forward", "backward", "optimizer")
 _DONE_ALONE = ("evaluation", "checkpoint", "compile")
-_ADVICE = "Look at what that line waits for: a lock, a file, a loader's worker or a device."
+_PROCESS_MODULES = re.compile(r"/(subprocess\.py|multiprocessing/|concurrent/futures/)")
+_ADVICE = (
+    "Look at what that line «waits|waited» for: a lock, a file, a loader's worker or a device."
+)
 
 
 def find(job: Job) -> Iterator[Finding]:
@@ -50,10 +54,10 @@ def _usual_patience(job: Job, trail: Trail) -> float:
 def _patience(job: Job, trail: Trail, *, awaited: bool) -> float:
     """For a rank that waits for no other."""
     activity, now = trail.activity, trail.latest.heartbeat
-    if activity.interactive and activity.phase not in _IN_A_STEP:
+    if activity.interactive and activity.phase not in IN_A_STEP:
         return float("inf")
     cores = trail.table.increase((catalog.RANK_CPU, None), now - 20, now) / 20
-    computes = activity.phase in SET_ASIDE and cores > _BUSY_CORES
+    computes = (activity.phase in SET_ASIDE or _joins_child(trail)) and cores > _BUSY_CORES
     loop = trail.counted_loop()
     planned = trail.value(catalog.PLANNED_STEPS, loop)
     is_done = planned is not None and (trail.value(catalog.GLOBAL_STEP, loop) or 0) >= planned
@@ -63,16 +67,23 @@ def _patience(job: Job, trail: Trail, *, awaited: bool) -> float:
     return max(usual, LONG_PATIENCE) if computes or may_pause else usual
 
 
+def _joins_child(trail: Trail) -> bool:
+    """Whether it waits for another process, which may be loading what it will train on."""
+    stack = trail.activity.stack
+    inner = takewhile(lambda frame: frame.library, reversed(stack.frames if stack else ()))
+    return trail.activity.phase == "other" and any(_PROCESS_MODULES.search(f.file) for f in inner)
+
+
 def _stopped(job: Job, culprit: Trail | None, seen: Trail, waiters: list[Trail]) -> Finding:
     alike = culprit or len({trail.activity.phase for trail in job.trails}) == 1
     return job.finding(
         "hang",
         culprit,
         seen.latest.heartbeat - seen.idle,
-        f"{words.who(culprit)} has made no progress for {words.duration(seen.idle)}"
-        f"{words.where(seen.activity) if alike else ''}.",
+        f"{words.who(culprit)} «has made|made» no progress for {words.duration(seen.idle)}"
+        f"{words.stands(seen.activity) if alike else ''}.",
         words.waiting(waiters),
-        _ADVICE if alike and seen.activity.stack else "Look at where the training thread stands.",
+        _ADVICE if alike and seen.activity.stack else "Look at the training thread's stack.",
         phase=seen.activity.phase if alike else None,
     )
 
@@ -82,19 +93,23 @@ def _all_wait(job: Job, waiters: list[Trail]) -> Finding:
     since, long = last.latest.heartbeat - last.idle, words.duration(last.idle)
     if gone := [trail for trail in job.trails if not trail.is_running]:
         first = min(gone, key=lambda trail: trail.ended)
-        said = f"Rank {first.rank} has ended, and the others have waited for {long}."
-        return job.finding("hang", first, since, said, "Give every rank the same number of steps.")
+        said = f"Rank {first.rank} ended, and the others «have waited|waited» for {long}."
+        return job.finding("hang", first, since, said, shards.ADVICE)
+    if uneven := shards.explain(job, since, last.idle):
+        return uneven
     if not job.is_whole:
         return _absent(job, waiters, since, long)
     if odd := _odd_one(waiters):
         others = [trail for trail in waiters if trail is not odd]
-        said = f"Rank {odd.rank} has made no progress for {long}{words.where(odd.activity)}."
-        where = words.where(others[0].activity)
-        advice = f"They stand elsewhere{where}: check that all make the same calls."
+        said = (
+            f"Rank {odd.rank} «has made|made» no progress for {long}{words.stands(odd.activity)}."
+        )
+        where = words.stands(others[0].activity)
+        advice = f"They «stand|stood» elsewhere{where}: check that all make the same calls."
         phase = odd.activity.phase
         return job.finding("hang", odd, since, said, words.waiting(others), advice, phase=phase)
-    where = words.where(last.activity)
-    said = f"Every rank has waited for another for {long}; rank {last.rank}{where}."
+    where = words.stands(last.activity)
+    said = f"Every rank «has waited|waited» for another for {long}; rank {last.rank}{where}."
     advice = "Compare their stacks for calls that do not match, then check the network."
     return job.finding("hang", None, since, said, advice, phase=COMMUNICATION)
 
@@ -103,14 +118,13 @@ def _absent(job: Job, waiters: list[Trail], since: float, long: str) -> Finding:
     """The awaited rank is not among those that report here."""
     size = job.world_size or 0
     if size != waiters[0].activity.node_ranks:
-        said = f"Every rank on this node has waited for {long}: the culprit is on another node."
-        advice = (
-            "Run `trainstat status` on the others; if none has a finding, a rank is busy alone."
-        )
-        return job.finding("hang", None, since, said, advice)
+        said = f"Every rank on this node «has waited|waited» for {long}:"
+        advice = "the culprit «is|was» on another node. Run `trainstat status` on the others;"
+        otherwise = "if none has a finding, a rank «is|was» busy alone."
+        return job.finding("hang", None, since, said, advice, otherwise)
     present = {trail.rank for trail in job.trails}
     missing = [str(rank) for rank in range(size) if str(rank) not in present]
-    said = f"{words.ranks(missing)} did not join the others, who have waited for {long}."
+    said = f"{words.ranks(missing)} did not join the others, who «have waited|waited» for {long}."
     advice = "Look at what comes before `init_process_group`."
     finding = job.finding("hang", None, since, said, advice, phase="startup")
     return replace(finding, rank=missing[0] if len(missing) == 1 else None)

@@ -24,15 +24,14 @@ def find(job: Job) -> Iterator[Finding]:
         if bound:
             in_piece = _waiting(trails, piece)
             bound = [trail for trail in bound if in_piece[trail] >= SHARE]
-    everyone = job.is_everyone([trail for trail in trails if shares[trail] >= _ALIKE])
-    for trail in bound[:1] if everyone else bound:
-        culprit = None if everyone else trail
-        share = sum(shares.values()) / len(shares) if everyone else shares[trail]
+    for culprit, trail in job.blame(bound, [t for t in trails if shares[t] >= _ALIKE]):
+        share = shares[trail] if culprit else sum(shares.values()) / len(shares)
         yield job.finding(
             "input_bound",
             culprit,
             whole.start,
-            f"{words.who(culprit)} waits for data {share:.0%} of the time.",
+            f"{words.who(culprit)} «waits|waited» for data {share:.0%} of the time",
+            f"in the last {words.duration(whole.end - whole.start)} of training steps.",
             "Give the loader more workers, prepare the data ahead, or move it to faster storage.",
             phase="data",
         )

@@ -49,6 +49,12 @@ class Job(Struct, frozen=True):
         """Whether to speak of the run, and not of these ranks."""
         return len(trails) > 1 and set(trails) >= set(self.running or self.trails)
 
+    def blame(self, found: list[Trail], alike: list[Trail]) -> list[tuple[Trail | None, Trail]]:
+        """Each finding's culprit and evidence. If all ranks are `alike`, the run has one."""
+        if self.is_everyone(alike):
+            return [(None, trail) for trail in found[:1]]
+        return [(trail, trail) for trail in found]
+
     def finding(
         self,
         cause: Cause,
@@ -58,7 +64,6 @@ class Job(Struct, frozen=True):
         phase: str | None = None,
         name: str | None = None,
     ) -> Finding:
-        rank = culprit.rank if culprit else None
-        return Finding(
-            self.name, rank, cause, phase, since, " ".join(filter(None, sentences)), name
-        )
+        """Write the verbs that a run's end changes as «present|past», for `words.in_tense`."""
+        rank, message = culprit.rank if culprit else None, " ".join(filter(None, sentences))
+        return Finding(self.name, rank, cause, phase, since, message, name)

@@ -26,24 +26,22 @@ def find(job: Job) -> Iterator[Finding]:
     # Ranks that leak alike pass the test some seconds apart.
     slowest = min(rate for _, rate in leaks.values())
     rates = {t: leaks[t][1] if t in leaks else _rate(t, WINDOWS[0][0]) for t in trails}
-    everyone = job.is_everyone([trail for trail in trails if rates[trail] >= slowest / 2])
-    for trail in [*leaks][:1] if everyone else leaks:
-        culprit, (since, rate) = None if everyone else trail, leaks[trail]
-        outlook = ""
+    for culprit, trail in job.blame([*leaks], [t for t in trails if rates[t] >= slowest / 2]):
+        (since, rate), outlook = leaks[trail], ""
         if limit := trail.fact(catalog.RANK_MEMORY_LIMIT):
             sharing = [t for t in trails if t.fact(catalog.RANK_MEMORY_LIMIT) == limit]
             free = limit - sum(t.fact(catalog.RANK_MEMORY) or 0 for t in sharing)
-            left = max(free, 0) / sum(rates[t] for t in sharing if everyone or t in leaks)
+            left = max(free, 0) / sum(rates[t] for t in sharing if not culprit or t in leaks)
             if left > HORIZON:
                 continue
-            outlook = f"At this rate the limit of {words.size(limit)} is reached in "
-            outlook += f"{words.duration(max(left, 1))}."
+            outlook = f"At this rate the limit of {words.size(limit)} «is|would have been» "
+            outlook += f"reached in {words.duration(max(left, 1))}."
         yield job.finding(
             "memory_leak",
             culprit,
             since,
-            f"{words.who(culprit)}'s memory grows by {words.size(rate * 60)} a minute, and is at "
-            f"{words.size(trail.fact(catalog.RANK_MEMORY) or 0)}.",
+            f"{words.who(culprit)}'s memory «grows|grew» by {words.size(rate * 60)} a minute, and "
+            f"«is|was» at {words.size(trail.fact(catalog.RANK_MEMORY) or 0)}.",
             outlook,
             "Look for a list or cache that grows with each step, or losses kept with their graphs.",
         )

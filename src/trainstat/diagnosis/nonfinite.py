@@ -29,17 +29,18 @@ def find(job: Job) -> Iterator[Finding]:
     may_spread = len(job.trails) > 1 and job.running and not everyone
     if may_spread and age < min(_SPREAD_SECONDS + 2 * (job.step_seconds or 0), RECENT_SECONDS - 5):
         return
-    for trail in [first] if everyone else bad:
-        culprit, (name, key) = None if everyone else trail, bad[trail]
+    for culprit, trail in job.blame([first] if everyone else [*bad], [*bad]):
+        name, key = bad[trail]
         count, since, _ = trail.nonfinite[name, key]
         times = "once" if count == 1 else f"{count:,.0f} times"
         yield job.finding(
             "nonfinite",
             culprit,
             since,
-            f"{words.who(culprit)} has had a NaN or infinite {key} in {name}, {times} so far.",
+            f"{words.who(culprit)} «has had|had» a NaN or infinite {key} in {name},",
+            f"{times}« so far|».",
             "Check the batch, the learning rate and the precision;",
-            "if it lasts, go back to a checkpoint.",
+            "if it «lasts|lasted», go back to a checkpoint.",
             name=name,
         )
 

@@ -39,16 +39,15 @@ def find(job: Job) -> Iterator[Finding]:
                 pools[name][trail] = spike
     for name, spikes in pools.items():
         lasting = [trail for trail, spike in spikes.items() if spike.seconds >= PATIENCE]
-        everyone = job.is_everyone([*spikes])
-        for trail in lasting[:1] if everyone else lasting:
-            culprit, spike = None if everyone else trail, spikes[trail]
+        for culprit, trail in job.blame(lasting, [*spikes]):
+            spike = spikes[trail]
             yield job.finding(
                 "pool_miss_spike",
                 culprit,
                 spike.since,
-                f"{words.who(culprit)}'s pool {name} misses {spike.missed:.0%} of its requests, "
-                f"against {spike.usual:.0%} before.",
-                "Look for tensor sizes that have begun to vary, or code that clears the pool.",
+                f"{words.who(culprit)}'s pool {name} «misses|missed» {spike.missed:.0%}",
+                f"of its requests, against {spike.usual:.0%} before.",
+                "Look for tensor sizes that began to vary, or code that clears the pool.",
                 name=name,
             )
 

@@ -5,6 +5,7 @@ from trainstat.diagnosis import (
     hang,
     input_bound,
     memory_leak,
+    no_updates,
     nonfinite,
     pool_miss_spike,
     silent,
@@ -17,7 +18,7 @@ from trainstat.model.finding import Finding
 def diagnose(job: Job) -> list[Finding]:
     """The gravest first."""
     halted = [*crash.find(job), *hang.find(job), *silent.find(job)]
-    findings = [*halted, *nonfinite.find(job)]
+    findings = [*halted, *nonfinite.find(job), *no_updates.find(job)]
     if halted or job.is_ending or job.reporting != job.running:  # the rest compare live ranks
         return findings
     stragglers = [*straggler.find(job)]

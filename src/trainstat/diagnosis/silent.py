@@ -20,16 +20,15 @@ def find(job: Job) -> Iterator[Finding]:
         if job.now - trail.latest.heartbeat >= patience and not trail.activity.interactive
     ]
     waiters = [trail for trail in reporting if trail.is_waiting and trail.idle >= STALL_SECONDS]
-    everyone = job.is_everyone(quiet)
-    for trail in overdue[:1] if everyone else overdue:
-        culprit, since = None if everyone else trail, trail.latest.heartbeat
+    for culprit, trail in job.blame(overdue, quiet):
+        since = trail.latest.heartbeat
         yield job.finding(
             "silent",
             culprit,
             since,
-            f"{words.who(culprit)} lives, but has not reported for "
+            f"{words.who(culprit)} «lives|lived», but «has not reported|did not report» for "
             f"{words.duration(job.now - since)}.",
             words.waiting(waiters),
-            "It is suspended, stuck in code that holds the GIL, or cannot write its snapshot:",
-            "look with `ps` and `py-spy dump`.",
+            "It «is|was» suspended, stuck in code that holds the GIL, or unable to write its",
+            "snapshot: «look|next time look» with `ps` and `py-spy dump`.",
         )

@@ -40,7 +40,7 @@ def find(job: Job) -> Iterator[Finding]:
             "straggler",
             trails[index],
             whole.start,
-            f"Rank {trails[index].rank} holds the others up: it spends "
+            f"Rank {trails[index].rank} «holds|held» the others up: it «spends|spent» "
             f"{words.duration(shares[index][phase] * step)} of each {words.duration(step)} step in "
             f"{phase}, against {words.duration(usual[phase] * step)} "
             f"{'before' if before else 'on the others'}.",

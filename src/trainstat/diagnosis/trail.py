@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from trainstat import catalog
 from trainstat.catalog import Metric
+from trainstat.diagnosis.pace import Pace
 from trainstat.diagnosis.table import Table
 from trainstat.model.ending import Ending
 from trainstat.model.snapshot import Activity, Snapshot
@@ -16,20 +17,13 @@ from trainstat.model.values import Histogram
 COMMUNICATION = "communication"
 # A rank may do these alone, or for long, and be healthy.
 SET_ASIDE = ("startup", "evaluation", "checkpoint", "compile")
+IN_A_STEP = ("data", "forward", "backward", "optimizer")
 STALL_SECONDS = 10.0
 
 # Columns are these, or a metric with its phase or name.
 STEPS, STEP_SECONDS = "steps", "step seconds"  # of the main loop
 
-_OF_RANK = {
-    metric.name: metric
-    for metric in (
-        catalog.PHASE_SECONDS,
-        catalog.DEVICE_PHASE,
-        catalog.RANK_MEMORY,
-        catalog.RANK_CPU,
-    )
-}
+_OF_RANK = (catalog.PHASE_SECONDS, catalog.DEVICE_PHASE, catalog.RANK_MEMORY, catalog.RANK_CPU)
 _OF_NAME = (
     *(catalog.POOL_HITS, catalog.POOL_MISSES),
     *(catalog.STEP_DURATION, catalog.DATA_WAIT, catalog.TOKENS, catalog.GLOBAL_STEP),
@@ -56,13 +50,16 @@ class Stall(Struct, frozen=True):
 class Trail:
     def __init__(self, snapshot: Snapshot) -> None:
         self.table = Table()
+        self.paces: dict[str | None, Pace] = {}  # by loop
         self.latest = self.last_running = snapshot
         self.first_seen = snapshot.heartbeat
         self.first_step: float | None = None  # when we first saw that it had made one
         self.last_step: float | None = None  # when we last saw their count rise
         self.loop: str | None = None  # the name of the main one
-        # When it was last seen running: the seconds without progress, and whether in a collective.
+        # When it was last seen running: the seconds without progress, whether in a collective,
+        # and whether within its main loop.
         self.idle, self.is_waiting = 0.0, False
+        self.in_loop: bool | None = None
         self.last_wait: Stall | None = None  # the latest stall in which it waited for other ranks
         self.last_stall: Stall | None = None  # the latest in which it did not
         # By phase, the seconds of its two longest stalls that have ended.
@@ -71,7 +68,7 @@ class Trail:
         self.nonfinite: dict[tuple[str, str], tuple[float, float, float]] = {}  # count, from, to
         self._facts: dict[str, float] = {}
         self._step_times: deque[float] = deque(maxlen=5)
-        self._open_stall = 0.0
+        self._open_stall = self._children_seen = 0.0
         self.add(snapshot)
 
     @property
@@ -146,12 +143,16 @@ class Trail:
             self._note_pause()
         row = self._row()
         if self.is_running or not self.table.times:
-            self.last_running, now = snapshot, snapshot.heartbeat
-            self.idle = max(now - (self.fact(catalog.LAST_PROGRESS) or now), 0.0)
+            self.last_running = snapshot
             pending = self.fact(catalog.PENDING_COLLECTIVES)
             self.is_waiting = self.activity.phase == COMMUNICATION or bool(pending)
+            active = self.value(catalog.ACTIVE, self.loop)
+            self.in_loop = None if active is None else bool(active)
             self._note_stall(row.get(STEPS, 0.0))
         self._note_steps(row.get(STEPS, 0.0), row.get(STEP_SECONDS))
+        self.paces = {loop: self.paces.get(loop) or Pace(loop) for loop in self.loops()}
+        for pace in self.paces.values():
+            pace.add(snapshot, self.step_seconds or 0.0)
         self._note_nonfinite()
         self.table.add(snapshot.heartbeat, row, spare=_RANK_COLUMNS)
 
@@ -166,7 +167,7 @@ class Trail:
     def _row(self) -> dict[Hashable, float]:
         row: dict[Hashable, float] = {}
         for sample in self.latest.samples:
-            if metric := _OF_RANK.get(sample.metric):
+            if (metric := catalog.METRICS.get(sample.metric)) in _OF_RANK:
                 row[metric, sample.labels.get("phase")] = sample.value
         if (seconds := self.total(catalog.STEP_DURATION, self.loop)) is not None:
             row[STEPS] = self.value(catalog.STEP_DURATION, self.loop) or 0.0
@@ -182,8 +183,14 @@ class Trail:
         return row
 
     def _note_stall(self, steps: float) -> None:
+        now = self.latest.heartbeat
+        # Between steps, a rank may wait for a child that trains, whose life counts as progress.
+        is_between = self.activity.phase not in IN_A_STEP and not self.is_waiting
+        if is_between and self.fact(catalog.RANK_CHILDREN):
+            self._children_seen = now
+        progress = max(self.fact(catalog.LAST_PROGRESS) or now, self._children_seen)
+        self.idle = max(now - progress, 0.0)
         if self.idle >= STALL_SECONDS:
-            now = self.latest.heartbeat
             stall = Stall(now - self.idle, now, steps, self.activity)
             if self.is_waiting:
                 self.last_wait = stall

@@ -1,12 +1,18 @@
 """The phrases that findings, the summary and the terminal view share."""
 
+import re
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from trainstat.diagnosis.trail import Trail
 from trainstat.model.ending import Ending
+from trainstat.model.finding import Finding
 from trainstat.model.snapshot import Activity
+from trainstat.model.stack import Stack
 
 _LISTED = 6
+_TENSES = re.compile(r"«([a-z ]*)\|([a-z ]*)»")
 _ENDINGS = {
     "completed": "completed",
     "stopped": "was stopped by {}",
@@ -19,23 +25,30 @@ _ENDINGS = {
 
 def ending(how: Ending) -> str:
     unknown = "died of an unknown cause" if how.state == "died" else "finished"
-    return _ENDINGS.get(how.reason, unknown).format(how.detail)
+    text = _ENDINGS.get(how.reason, unknown).format(how.detail)
+    return f"lost another rank, and so {text}" if how.by_peer else text
+
+
+def in_tense(finding: Finding, *, past: bool) -> Finding:
+    return replace(finding, message=_TENSES.sub(r"\2" if past else r"\1", finding.message))
 
 
 def duration(seconds: float) -> str:
+    """Minutes are rounded down, as the page rounds an age."""
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
-    if seconds < 120:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    if (whole := round(seconds)) < 120:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{whole} s"
+    return f"{whole // 60} min" if whole < 7200 else f"{whole // 3600} h {whole // 60 % 60} min"
 
 
 def size(count: float) -> str:
     return f"{count / 2**20:.0f} MiB" if count < 2**30 else f"{count / 2**30:.1f} GiB"
 
 
-def ranks(labels: Sequence[str]) -> str:
+def ranks(trails: Sequence[Trail | str]) -> str:
     """Such as "Rank 2", "Ranks 0 and 1" or "Ranks 0, 1, 2, 3, 4 and 58 more"."""
+    labels = [each if isinstance(each, str) else each.rank for each in trails]
     if len(labels) == 1:
         return f"Rank {labels[0]}"
     if len(labels) > _LISTED:
@@ -49,13 +62,17 @@ def who(culprit: Trail | None) -> str:
 
 def waiting(trails: Sequence[Trail]) -> str:
     verb = "waits" if len(trails) == 1 else "wait"
-    return f"{ranks([trail.rank for trail in trails])} {verb} for it." if trails else ""
+    return f"{ranks(trails)} «{verb}|waited» for it." if trails else ""
 
 
-def where(activity: Activity) -> str:
+def where(phase: str | None, stack: Stack | None) -> str:
     """Such as ", in backward, at model.py:88", as far as that is known."""
-    place = activity.stack and activity.stack.place()
-    return (f", in {activity.phase}" if activity.phase else "") + (f", at {place}" if place else "")
+    place = stack and stack.place()
+    return (f", in {phase}" if phase else "") + (f", at {place}" if place else "")
+
+
+def stands(activity: Activity) -> str:
+    return where(activity.phase, activity.stack)
 
 
 def printable(text: str) -> str:

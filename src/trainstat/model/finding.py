@@ -10,13 +10,14 @@ Cause = Literal[
     "hang",
     "silent",
     "nonfinite",
+    "no_updates",
     "memory_leak",
     "straggler",
     "input_bound",
     "pool_miss_spike",
 ]
 # These have stopped the run or spoilt its result. The others make it slow or threaten it.
-SEVERE: tuple[Cause, ...] = ("crash", "hang", "silent", "nonfinite")
+SEVERE: tuple[Cause, ...] = ("crash", "hang", "silent", "nonfinite", "no_updates")
 # With these, the ranks live but the run stands still.
 HALTING: tuple[Cause, ...] = ("hang", "silent")
 

@@ -1,5 +1,6 @@
 """What a server remembers: the last 30 minutes of each live run, and how earlier ones ended."""
 
+import math
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 from trainstat import catalog
 from trainstat.diagnosis.trail import Trail
 from trainstat.model import status
-from trainstat.model.finding import Finding, gravest_first
+from trainstat.model.finding import HALTING, Finding, gravest_first
 from trainstat.model.snapshot import Snapshot
 from trainstat.model.status import Run, Status
 from trainstat.node.run_history import RunHistory
@@ -18,15 +19,20 @@ MAX_ENDED_RUNS = 20
 MAX_ENDED_RANKS = 512  # in all of them; the latest run stays whatever its size
 _MISSING_SECONDS = 5.0  # in which a live rank replaces a snapshot that someone deleted
 _SETTLING_SECONDS = 15.0  # after a run's end, in which late ranks and statuses still join it
+_RESTART_SECONDS = 120.0  # from a run's failure to the start of its next attempt
 
 
 class History:
-    """Without `messages`, it drops those of exceptions, which may quote the job's data."""
+    """Without `messages`, it drops those of exceptions, which may quote the job's data.
 
-    def __init__(self, *, messages: bool, missing_seconds: float = _MISSING_SECONDS) -> None:
-        self._messages, self._missing_seconds = messages, missing_seconds
+    With `whole`, as for a summary, it forgets no run and no rank.
+    """
+
+    def __init__(self, *, messages: bool, whole: bool = False) -> None:
+        self._messages, self._whole = messages, whole
+        self._missing_seconds = math.inf if whole else _MISSING_SECONDS
         self._runs: dict[str, RunHistory] = {}
-        self._ended: list[tuple[Run, tuple[Finding, ...]]] = []  # with the findings that cleared
+        self._ended: list[tuple[Run, list[Finding]]] = []  # with the findings that cleared
         self._seen: dict[tuple[str, str], float] = {}  # when each rank was last among the snapshots
         # The last heartbeats of the ranks in `_ended`, whose lingering snapshots are no news.
         self._retired: dict[tuple[str, str], float] = {}
@@ -52,8 +58,10 @@ class History:
             now = clock.wall()
             runs = [run.describe(now) for run in self._runs.values()]
             runs += [run for run, _ in reversed(self._ended)]
-        latest = {run.name: run for run in reversed(runs)}
-        findings = [finding for run in runs if latest[run.name] is run for finding in run.findings]
+        attempts: dict[str, list[Run]] = {}
+        for run in runs:
+            attempts.setdefault(run.name, []).append(run)
+        findings = [finding for each in attempts.values() for finding in _current(each)]
         runs.sort(key=lambda run: (1, -run.end.time, "") if run.end else (0, 0.0, run.name))
         counted = {kind: count for kind, count in (errors or {}).items() if count}
         return Status(
@@ -64,7 +72,7 @@ class History:
         """The findings that the runs have had and have no more."""
         with self._lock:
             earlier = [finding for _, cleared in self._ended for finding in cleared]
-            return earlier + [f for run in self._runs.values() for f in run.cleared.values()]
+            return earlier + [f for run in self._runs.values() for f in run.cleared]
 
     def _take(self, snapshot: Snapshot, now: float) -> None:
         name, rank = snapshot.identity.run, snapshot.identity.rank
@@ -100,10 +108,26 @@ class History:
         del self._runs[run.name]
         self._retired |= {(run.name, rank): t.latest.heartbeat for rank, t in run.trails.items()}
         ended = self._ended
-        ended.append((run.describe(now), tuple(run.cleared.values())))
+        ended.append((run.describe(now), run.cleared))
+        if self._whole:
+            return
         del ended[:-MAX_ENDED_RUNS]
         while ended[1:] and sum(len(each.ranks) for each, _ in ended) > MAX_ENDED_RANKS:
             del ended[0]
+
+
+def _current(attempts: list[Run]) -> tuple[Finding, ...]:
+    """The findings of a name's latest run. If a restart has failed too, the first cause leads."""
+    latest = first = attempts[0]
+    has_failed = any(finding.cause in ("crash", *HALTING) for finding in latest.findings)
+    for run in attempts[1:] if has_failed else ():
+        if not (run.findings and run.end and first.started - run.end.time < _RESTART_SECONDS):
+            break
+        first = run
+    if first is latest:
+        return latest.findings
+    again = (replace(f, message=f"After a restart: {f.message}") for f in latest.findings)
+    return (*first.findings, *again)
 
 
 def _without_message(snapshot: Snapshot) -> Snapshot:

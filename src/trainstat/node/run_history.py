@@ -4,6 +4,7 @@ import os
 
 from msgspec.structs import replace
 
+from trainstat.diagnosis import words
 from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.rules import diagnose
 from trainstat.diagnosis.table import Table
@@ -23,13 +24,17 @@ class RunHistory:
         self.name, self.id = name, os.urandom(6).hex()
         self.trails: dict[str, Trail] = {}
         self.findings: tuple[Finding, ...] = ()
-        self.cleared: dict[tuple[object, ...], Finding] = {}  # the latest of each kind
+        self._cleared: dict[tuple[object, ...], Finding] = {}  # the latest of each kind
         self._charted = Table()
         self._diagnosed = 0.0
 
     @property
     def has_ended(self) -> bool:
         return not any(trail.is_running for trail in self.trails.values())
+
+    @property
+    def cleared(self) -> list[Finding]:
+        return [words.in_tense(finding, past=True) for finding in self._cleared.values()]
 
     def add(self, snapshot: Snapshot, now: float) -> None:
         if (trail := self.trails.get(snapshot.identity.rank)) is None:
@@ -51,7 +56,8 @@ class RunHistory:
 
     def describe(self, now: float) -> Run:
         self._diagnose(now)
-        return runs.describe(self._job(now), self.id, self.findings, self._charted)
+        findings = tuple(words.in_tense(f, past=self.has_ended) for f in self.findings)
+        return runs.describe(self._job(now), self.id, findings, self._charted)
 
     def _job(self, now: float) -> Job:
         labels = sorted(self.trails, key=lambda label: (not label.isdecimal(), len(label), label))
@@ -74,9 +80,9 @@ class RunHistory:
         if job.is_ending:
             completed = all(trail.ending.reason == "completed" for trail in job.trails)
             found |= {k: f for k, f in gone.items() if not (completed and f.cause in HALTING)}
-        self.cleared |= gone
-        latest = [(kind, finding) for kind, finding in self.cleared.items() if kind not in found]
-        self.findings, self.cleared = gravest_first(found.values()), dict(latest[-MAX_CLEARED:])
+        self._cleared |= gone
+        latest = [(kind, finding) for kind, finding in self._cleared.items() if kind not in found]
+        self.findings, self._cleared = gravest_first(found.values()), dict(latest[-MAX_CLEARED:])
 
 
 def _kind(finding: Finding) -> tuple[object, ...]:

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from trainstat import catalog
 from trainstat.diagnosis import crash
 from trainstat.diagnosis.job import Job
+from trainstat.diagnosis.pace import Counts
 from trainstat.diagnosis.table import Table
-from trainstat.diagnosis.trail import SET_ASIDE, Trail
+from trainstat.diagnosis.trail import SET_ASIDE, STEP_SECONDS, Trail
 from trainstat.model.finding import HALTING, Finding
-from trainstat.model.status import Run, ShownEnding
+from trainstat.model.status import Rank, Run, ShownEnding
 from trainstat.outputs.status import charts, figures, names, ranks
 
 _FORECAST_SECONDS = 600.0  # of the past, evaluations and checkpoints included
@@ -19,7 +20,7 @@ _FORECAST_SECONDS = 600.0  # of the past, evaluations and checkpoints included
 
 def describe(job: Job, id: str, findings: tuple[Finding, ...], charted: Table) -> Run:
     trails = job.reporting if job.running else job.trails
-    loops = figures.main_loops(trails)
+    rates = _rates(trails)
     lead = max(job.trails, key=lambda trail: ranks.step(trail) or 0)
     planned = lead.value(catalog.PLANNED_STEPS, lead.counted_loop())
     is_halted = lead not in job.reporting or any(f.cause in HALTING for f in findings)
@@ -36,14 +37,14 @@ def describe(job: Job, id: str, findings: tuple[Finding, ...], charted: Table) -
         step=ranks.step(lead),
         planned_steps=planned,
         seconds_left=None if is_halted else _seconds_left(lead, planned),
-        steps_per_second=_over(median, (loop.steps_per_second for loop in loops.values())),
-        samples_per_second=figures.total({t: loop.samples_per_second for t, loop in loops.items()}),
-        tokens_per_second=figures.total({t: loop.tokens_per_second for t, loop in loops.items()}),
+        steps_per_second=_over(median, (each.get("steps") for each in rates.values())),
+        samples_per_second=figures.total({t: each.get("samples") for t, each in rates.items()}),
+        tokens_per_second=figures.total({t: each.get("tokens") for t, each in rates.items()}),
         loss=figures.loss(job.trails),
         phases=_phases(trails),
-        goodput=_over(min, map(_goodput, job.trails)),
+        goodput=_over(min, (_goodput(trail, findings) for trail in job.trails)),
         findings=findings,
-        ranks=tuple(ranks.describe(trail, findings, job.now) for trail in job.trails),
+        ranks=tuple(_rank(job, trail, findings) for trail in job.trails),
         chart_times=times,
         charts=lines,
     )
@@ -52,6 +53,19 @@ def describe(job: Job, id: str, findings: tuple[Finding, ...], charted: Table) -
 def _over(pick: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
     measured = [value for value in values if value is not None]
     return pick(measured) if measured else None
+
+
+def _rates(trails: list[Trail]) -> dict[Trail, Counts]:
+    """Those of an ended run are all over one time, from its first step to its last."""
+    paces = {trail: trail.paces[trail.loop] for trail in trails if trail.loop}
+    ended = [pace for trail, pace in paces.items() if pace.made and not trail.is_running]
+    seconds = max(p.end for p in ended) - min(p.start for p in ended) if ended else None
+    return {trail: pace.rates(seconds) for trail, pace in paces.items()}
+
+
+def _rank(job: Job, trail: Trail, findings: tuple[Finding, ...]) -> Rank:
+    rank = ranks.describe(trail, findings, job.now)
+    return replace(rank, end=rank.end and replace(rank.end, text=crash.ending(job, trail)))
 
 
 def _outcome(job: Job) -> tuple[str, ShownEnding | None]:
@@ -63,9 +77,8 @@ def _outcome(job: Job) -> tuple[str, ShownEnding | None]:
         return "finished", end
     if crash.was_stopped(first) or crash.was_cancelled(job, first):
         return "stopped", end
-    if job.trails[1:]:
-        end = replace(end, text=f"rank {first.rank} {end.text}")
-    return "died", end
+    who = f"rank {first.rank} " if job.trails[1:] else ""
+    return "died", replace(end, text=who + crash.ending(job, first))
 
 
 def _seconds_left(trail: Trail, planned: float | None) -> float | None:
@@ -92,7 +105,7 @@ def _phases(trails: list[Trail]) -> dict[str, float] | None:
     )
 
 
-def _goodput(trail: Trail) -> float | None:
+def _goodput(trail: Trail, findings: tuple[Finding, ...]) -> float | None:
     """A run's is its lowest: the others' steps include their wait for that rank."""
     in_steps = trail.total(catalog.STEP_DURATION, trail.loop)
     started = trail.fact(catalog.RANK_START)
@@ -103,4 +116,9 @@ def _goodput(trail: Trail) -> float | None:
     # A step's duration may include compiling, which the phases tell apart.
     phases = trail.by_phase(catalog.PHASE_SECONDS)
     most = life - sum(phases.get(phase, 0.0) for phase in (*SET_ASIDE, "data"))
-    return max(min(in_steps - lost, most), 0.0) / life
+    useful, table = max(min(in_steps - lost, most), 0.0), trail.table
+    if skips := [f for f in findings if f.cause == "no_updates" and f.rank in (None, trail.rank)]:
+        forgotten = max(table.times[0] - skips[0].since, 0.0)
+        futile = forgotten + table.increase(STEP_SECONDS, skips[0].since, table.times[-1])
+        useful *= max(1 - futile / in_steps, 0.0)
+    return useful / life
