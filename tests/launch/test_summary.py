@@ -1,7 +1,10 @@
 import json
+import signal
 import sys
 
 import pytest
+
+from tests.support import wait_for
 
 pytestmark = pytest.mark.full
 
@@ -72,3 +75,65 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_job(jobs):
     job = jobs.command("-m", "trainstat", "run", f"--summary={jobs.folder}/no/file", "--", "true")
     assert job.end() == 2
     assert "missing or read-only" in job.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "serve", "times"), [((), "process", 1), (["--quiet"], "process", 0), ((), "off", 0)]
+)
+def test_the_pages_address_is_printed_once_when_a_rank_trains(jobs, port, options, serve, times):
+    code = (
+        "import trainstat; e = trainstat.start(); trainstat.log({'lr': 1}); e.flush(20); print()\n"
+    )
+    code += "input(); trainstat.step(1); e.flush(20); input(); trainstat.step(1)"
+    command = "-m", "trainstat", "run", *options, "--", sys.executable, "-uc", code
+    job = jobs.command(*command, TRAINSTAT_SERVE=serve)
+    line = f"trainstat: status page at http://127.0.0.1:{port}/\n"
+    job.process.stdout.readline()
+    assert line not in job.log.read_text()
+    job.send("")
+    wait_for(lambda: job.log.read_text().count(line) == times)
+    job.send("")
+    assert job.end() == 0
+    assert job.log.read_text().count("trainstat: status page") == times
+
+
+PREEMPTED = """
+import signal, sys, time, trainstat
+warned = []
+signal.signal(signal.{}, lambda *_: warned.append(1))
+trainstat.start(); trainstat.step(1); print(flush=True)
+while not warned:
+    time.sleep(0.01)
+{}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "status", "state"),
+    [
+        ("SIGTERM", "sys.exit(1)", 1, "stopped"),
+        ("SIGUSR1", "raise SystemExit(99)", 99, "stopped"),
+        ("SIGTERM", "raise OSError('cannot save')", 1, "died"),
+        ("SIGWINCH", "sys.exit(1)", 1, "died"),
+    ],
+)
+def test_a_job_that_is_warned_saves_and_exits_has_not_crashed(jobs, name, code, status, state):
+    file = jobs.folder / "summary.json"
+    command = "run", f"--summary={file}", "--", sys.executable, "-c", PREEMPTED.format(name, code)
+    job = jobs.command("-m", "trainstat", *command)
+    job.process.stdout.readline()
+    job.process.send_signal(getattr(signal, name))
+    assert job.end() == status
+    summary = json.loads(file.read_text())
+    assert (summary["runs"][0]["state"], len(summary["findings"])) == (state, state == "died")
+
+
+def test_a_warning_does_not_excuse_a_program_that_starts_after_it(jobs):
+    file, crash = jobs.folder / "summary.json", JOB + "sys.exit(1)"
+    script = 'trap "warned=1" USR1; echo; until [ $warned ]; do sleep 0.1; done; sleep 0.1; "$@"'
+    command = "sh", "-c", script, "sh", sys.executable, "-c", crash
+    job = jobs.command("-m", "trainstat", "run", f"--summary={file}", "--", *command)
+    job.process.stdout.readline()
+    job.process.send_signal(signal.SIGUSR1)
+    assert job.end() == 1
+    assert [finding["cause"] for finding in json.loads(file.read_text())["findings"]] == ["crash"]

@@ -34,7 +34,7 @@ rank_offset_option = click.option(
     metavar="FILE",
     help="Write the run's summary to this file, as JSON.",
 )
-@click.option("--quiet", is_flag=True, help="Print no summary after a PyTorch job.")
+@click.option("--quiet", is_flag=True, help="Print neither the page's address nor a summary.")
 def run(
     command: tuple[str, ...],
     run: str | None,

@@ -10,12 +10,14 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from trainstat.catalog import LAST_STEP
 from trainstat.launch import summary_text
+from trainstat.launch.departures import Departures
 from trainstat.model import summary
 from trainstat.model.finding import Finding
 from trainstat.model.snapshot import Snapshot
 from trainstat.model.summary import Summary
-from trainstat.node import directory, network
+from trainstat.node import directory, network, signature
 from trainstat.node.history import History
 from trainstat.node.reader import Reader
 from trainstat.runtime import clock, roster, threads
@@ -33,14 +35,15 @@ class Summarizer:
     def __init__(self, ranks: Roster, endpoint: Endpoint, file: str | None, quiet: bool) -> None:
         self._roster, self._endpoint, self._file, self._quiet = ranks, endpoint, file, quiet
         self._started = clock.wall()
-        self._history = History(messages=True, missing_seconds=float("inf"))
+        self._history = History(messages=True, whole=True)
+        self._departures = Departures(ranks.path)
         self._folder = Path(roster.folder(ranks.path))
         self._private = directory.path_of(replace(endpoint, directory=str(self._folder), port=0))
         self._readers: dict[Path, Reader] = {}
         self._watched: Reader | None = None  # the one that has our ranks
         self._shared_runs: set[str] = set()  # those that have other commands' ranks on this node
         self._looking = threads.Lock()
-        self._is_pytorch = self._closed = False
+        self._is_pytorch = self._closed = self._announced = False
         if file or not quiet:
             with suppress(OSError):  # then only the ranks in the node directory are covered
                 self._folder.mkdir(0o700)
@@ -54,9 +57,8 @@ class Summarizer:
         try:
             self._look()
             made = self._summary(status)
-            if self._is_pytorch and made.runs and not self._quiet and sys.stderr:
-                with suppress(OSError, ValueError):  # nobody reads it any more
-                    print(summary_text.render(made), file=sys.stderr, flush=True)
+            if self._is_pytorch and made.runs and not self._quiet:
+                _say(summary_text.render(made))
             if self._file:
                 Path(self._file).write_bytes(msgspec.json.format(msgspec.json.encode(made)) + b"\n")
         except Exception as error:  # noqa: BLE001
@@ -76,9 +78,7 @@ class Summarizer:
             started=self._started,
             seconds=clock.wall() - self._started,
             findings=tuple(finding for run in runs for finding in run.findings),
-            cleared=self._trusted(
-                sorted(self._history.cleared(), key=lambda finding: finding.since)
-            ),
+            cleared=self._trusted(sorted(self._history.cleared(), key=lambda f: f.since)),
             runs=tuple(runs),
         )
 
@@ -119,15 +119,31 @@ class Summarizer:
                 self._readers = {p: Reader(p, 0, warn=False) for p in (shared, self._private)}
             greetings = [*self._private.glob("*.new")]
             ours: list[Snapshot] = []
-            for reader in self._readers.values():
+            for path, reader in self._readers.items():
                 found: list[Snapshot] = []
                 reader.show(found.extend)
                 if own := [snapshot for snapshot in found if self._is_ours(snapshot)]:
                     self._watched = reader
                     ours += own
                     self._shared_runs |= self._runs_with_others(own, found)
+                    self._announce(path, own)
+            ours += self._departures.missed(ours)
             self._is_pytorch |= any(s.activity and s.activity.pytorch for s in ours)
             self._history.add(ours)
             for greeting in greetings:  # as the node's server does, to say that it watches
                 with suppress(OSError):
                     os.unlink(greeting)
+
+    def _announce(self, path: Path, ranks: list[Snapshot]) -> None:
+        """Say where the page is, once a rank trains and a server shows it."""
+        trains = any(LAST_STEP.name in values for s in ranks for values in s.values.values())
+        if trains and not (self._quiet or self._announced) and (server := signature.read(path)):
+            self._announced = True
+            _say(f"trainstat: status page at {server.split()[0]}/")
+
+
+def _say(text: str) -> None:
+    if sys.stderr:
+        with suppress(OSError, ValueError):  # nobody reads it any more
+            sys.stderr.write(text + "\n")
+            sys.stderr.flush()

@@ -3,21 +3,34 @@
 from collections.abc import Iterator
 
 from trainstat.diagnosis import words
+from trainstat.model.finding import Finding
 from trainstat.model.status import Run
 from trainstat.model.summary import Summary
 
-_RUNS = 5  # the last ones, of a command that had many
+_RUNS = 5  # of a command that had many, the last ones are shown, and those with findings
 _LEAST_SHARE = 0.005
 
 
 def render(summary: Summary) -> str:
-    lines = []
-    if earlier := summary.runs[:-_RUNS]:
-        lines.append(f"trainstat: {len(earlier)} earlier runs are not shown")
-    for run in summary.runs[-_RUNS:]:
-        lines += [_headline(run, summary), *(f"  {a:<11} {b}" for a, b in _rows(run) if b)]
-    lines += [f"  {'Cleared':<11} {finding.message}" for finding in summary.cleared]
+    cleared = [(_run_of(finding, summary), finding.message) for finding in summary.cleared]
+    lines, hidden = [], 0
+    for index, run in enumerate(summary.runs, start=-len(summary.runs)):
+        rows = [("Finding", finding.message) for finding in run.findings]
+        rows += [("Cleared", message) for owner, message in cleared if owner is run]
+        rows = [*_figures(run), *rows] if index >= -_RUNS else rows
+        hidden += not rows
+        if rows:
+            lines += [_headline(run, summary), *(f"  {a:<11} {b}" for a, b in rows if b)]
+    if hidden:
+        lines.insert(0, f"trainstat: earlier runs with no findings, not shown: {hidden}")
     return "\n".join(map(words.printable, lines))  # names and messages come from the job
+
+
+def _run_of(finding: Finding, summary: Summary) -> Run | None:
+    """Of the attempts that have its run's name, the latest that had started by then."""
+    attempts = [run for run in summary.runs if run.name == finding.run]
+    started = [run for run in attempts if run.started <= finding.since] or attempts[:1]
+    return started[-1] if started else None
 
 
 def _headline(run: Run, summary: Summary) -> str:
@@ -31,7 +44,7 @@ def _headline(run: Run, summary: Summary) -> str:
     return f"trainstat: {run.name} ({ranks}, {words.duration(max(until - run.started, 0))}) {how}"
 
 
-def _rows(run: Run) -> Iterator[tuple[str, str]]:
+def _figures(run: Run) -> Iterator[tuple[str, str]]:
     planned = f" of {run.planned_steps:,.0f}" if run.planned_steps else ""
     progress = [] if run.step is None else [f"step {run.step:,.0f}{planned}"]
     yield "Progress", ", ".join(progress + ([] if run.loss is None else [f"loss {run.loss:.4g}"]))
@@ -40,14 +53,13 @@ def _rows(run: Run) -> Iterator[tuple[str, str]]:
         "tokens/s": run.tokens_per_second,
         "steps/s": run.steps_per_second,
     }
-    measured = (f"{_number(rate)} {unit}" for unit, rate in rates.items() if rate is not None)
-    yield "Throughput", ", ".join(measured)
+    measured = [f"{_number(rate)} {unit}" for unit, rate in rates.items() if rate is not None]
+    span, life = ("first step to last", "of the whole run") if run.end else ("of late", "of late")
+    yield "Throughput", f"{', '.join(measured)} ({span})" if measured else ""
     shares = sorted((run.phases or {}).items(), key=lambda item: -item[1])
-    largest = (f"{phase} {share:.0%}" for phase, share in shares if share > _LEAST_SHARE)
-    yield "Time", ", ".join(largest)
+    largest = [f"{phase} {share:.0%}" for phase, share in shares if share > _LEAST_SHARE]
+    yield "Time", f"{', '.join(largest)} ({life})" if largest else ""
     yield "Goodput", "" if run.goodput is None else f"{run.goodput:.0%}"
-    for finding in run.findings:
-        yield "Finding", finding.message
 
 
 def _number(value: float) -> str:
