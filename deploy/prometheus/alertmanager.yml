@@ -40,6 +40,11 @@ inhibit_rules:
     target_matchers: [alertname=TrainstatComputeStraggler]
     equal: [namespace, run, rank]
 
+  # A loop skips its updates because of a NaN loss.
+  - source_matchers: [alertname=TrainstatLossNotFinite]
+    target_matchers: [alertname=TrainstatNoUpdates]
+    equal: [namespace, run]
+
   # A spike that lasts is also a low hit ratio.
   - source_matchers: [alertname=TrainstatPoolMissSpike]
     target_matchers: [alertname=TrainstatPoolHitRatioLow]

@@ -21,7 +21,7 @@ scrape_configs:
           exporter_errors_total|gc_freed_bytes_total|gc_pause_seconds_count|\
           gc_pause_seconds_sum|gc_retained_tensors|pool_allocation_retries_total|\
           pool_hits_total|pool_misses_total|pool_out_of_memory_errors_total|\
-          rank_device_phase_seconds|rank_exit_caused_by_peer|rank_exit_info|\
+          rank_child_ranks|rank_device_phase_seconds|rank_exit_caused_by_peer|rank_exit_info|\
           rank_exit_timestamp_seconds|rank_heartbeat_timestamp_seconds|rank_info|\
           rank_last_progress_timestamp_seconds|rank_memory_bytes|rank_memory_limit_bytes|\
           rank_pending_collectives|rank_phase_seconds_total|rank_pid|\

@@ -251,6 +251,7 @@ groups:
       # ---- Hangs ----
 
       # How long a rank has made no progress, once that is over a minute, with the phase that it is in.
+      # Between steps, one that has a child process that trains is waiting for that.
       - record: trainstat:rank_stuck_seconds
         expr: |
           sgn(irate(trainstat_rank_phase_seconds_total[3m]) > 0.5) * ignoring (phase) group_left () (
@@ -258,6 +259,8 @@ groups:
             - last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m]) > 1 * 60
             and trainstat:rank_live
           )
+          unless (trainstat_rank_phase_seconds_total{phase!~"data|forward|backward|optimizer|communication"}
+                  and ignoring (phase) max_over_time(trainstat_rank_child_ranks[2m]) > 0)
 
       # Stuck, but waiting for other ranks. NCCL does not block the thread, so there the phase does not tell.
       - record: trainstat:rank_stuck_seconds:waiting
@@ -683,6 +686,25 @@ groups:
             In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
             rank {{ $labels.rank }} of run {{ $labels.run }}.
           runbook_url: docs/runbooks.md#trainstatlossnotfinite
+
+      # For 10 minutes a rank that used to update its weights has made steps with forward passes alone.
+      # Backward passes rule out gradient accumulation, and forward passes a step that is compiled.
+      - alert: TrainstatNoUpdates
+        expr: |
+          max without (name) (increase(trainstat_training_step_duration_seconds_count{name!~"(?i).*(val|test|predict).*"}[5m])) >= 10
+          and ignoring (phase) trainstat_rank_phase_seconds_total{phase="optimizer"} > 0
+          and ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase="forward"}[5m]) > 0
+          and trainstat:rank_live
+          unless ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase=~"backward|optimizer"}[5m]) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} draws batches and does not update its weights
+          description: >-
+            For 10 minutes, rank {{ $labels.rank }} of run {{ $labels.run }} has run its model on
+            training batches with no backward pass and no optimiser step.
+          runbook_url: docs/runbooks.md#trainstatnoupdates
 
       # Most of these counters stay at 0, and leaving them out makes the alert cheap on a large cluster.
       - record: trainstat:exporter_errors:nonzero

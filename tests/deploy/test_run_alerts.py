@@ -70,7 +70,7 @@ def report(history, rank, own, lockstep):
     waits = rank.pending or (lambda t: int(at(rank.stuck, t) == "communication"))
     history.gauge("rank_pending_collectives", waits, **own)
     history.counter("training_collective_sequence", pace if lockstep else 0, name="default", **own)
-    for phase in {*STEP, *(at(rank.stuck, t) for t in times)} - {None}:
+    for phase in {*STEP, *at(rank.step, 0), *(at(rank.stuck, t) for t in times)} - {None}:
         metric = "rank_phase_seconds_total"
         history.counter(metric, share(phase), whole=False, more={"phase": phase}, **own)
 
@@ -159,6 +159,13 @@ class TestOrdinaryEvents:
         play(history, stuck("other"))
         history.fires("TrainstatLoopIdle", (19, 22), alone=True, severity="warning")
 
+    def test_a_process_that_waits_for_a_child_that_trains_raises_nothing(self, history):
+        play(history, stuck("other"))
+        play(history, stuck("other"), waiting(), run="awaited")
+        for run in ("r", "awaited"):
+            history.gauge("rank_child_ranks", steps(None, (10, 1)), run=run)
+        history.quiet()
+
     def test_a_healthy_pipeline_and_slow_steps_raise_nothing(self, history):
         heavy, light = slower("forward", 0.3, since=0)
         stages = Rank(step=light, pending=1), Rank(step=heavy), Rank(step=light, pending=1)
@@ -166,6 +173,21 @@ class TestOrdinaryEvents:
         slow = {"forward": 150}
         play(history, stuck("forward", 10, 13, step=slow), waiting(10, 13, step=slow), run="slow")
         history.quiet()
+
+
+class TestNoUpdates:
+    alert, updating = "TrainstatNoUpdates", STEP | {"optimizer": 0.02}
+
+    def test_fires_for_a_loop_that_skips_every_batch(self, history):
+        play(history, Rank(step=during(5, 20, {"data": 0.01, "forward": 0.3}, self.updating)))
+        history.fires(self.alert, (13.5, 16, 19.5, 22.5), rank=0)
+
+    def test_ignores_evaluation_accumulation_compiled_steps_and_inference(self, history):
+        play(history, stuck("evaluation", 5, step=self.updating), run="evaluation")
+        play(history, Rank(step=steps(self.updating, (5, STEP))), run="accumulation")
+        play(history, Rank(step=steps(self.updating, (5, {"data": 0.3}))), run="compiled")
+        play(history, Rank(step={"forward": 0.3}), run="inference")
+        history.quiet(self.alert)
 
 
 class TestHangs:

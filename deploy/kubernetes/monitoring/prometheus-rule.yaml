@@ -199,6 +199,8 @@ spec:
               - last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m]) > 1 * 60
               and trainstat:rank_live
             )
+            unless (trainstat_rank_phase_seconds_total{phase!~"data|forward|backward|optimizer|communication"}
+                    and ignoring (phase) max_over_time(trainstat_rank_child_ranks[2m]) > 0)
         - record: trainstat:rank_stuck_seconds:waiting
           expr: |
             trainstat:rank_stuck_seconds{phase="communication"}
@@ -530,6 +532,22 @@ spec:
               In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
               rank {{ $labels.rank }} of run {{ $labels.run }}.
             runbook_url: docs/runbooks.md#trainstatlossnotfinite
+        - alert: TrainstatNoUpdates
+          expr: |
+            max without (name) (increase(trainstat_training_step_duration_seconds_count{name!~"(?i).*(val|test|predict).*"}[5m])) >= 10
+            and ignoring (phase) trainstat_rank_phase_seconds_total{phase="optimizer"} > 0
+            and ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase="forward"}[5m]) > 0
+            and trainstat:rank_live
+            unless ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase=~"backward|optimizer"}[5m]) > 0
+          for: 5m
+          labels:
+            severity: critical
+          annotations:
+            summary: Rank {{ $labels.rank }} of run {{ $labels.run }} draws batches and does not update its weights
+            description: >-
+              For 10 minutes, rank {{ $labels.rank }} of run {{ $labels.run }} has run its model on
+              training batches with no backward pass and no optimiser step.
+            runbook_url: docs/runbooks.md#trainstatnoupdates
         - record: trainstat:exporter_errors:nonzero
           expr: trainstat_exporter_errors_total > 0
         - alert: TrainstatExporterErrors
