@@ -41,7 +41,7 @@ def test_a_runs_figures(clock):
     assert run.phases == pytest.approx({"data": 0.1, "forward": 0.3, "backward": 0.6})
     assert run.goodput == pytest.approx(0.9)
     assert run.tokens_per_second is None
-    assert [chart.key for chart in run.charts] == ["loss", "data_wait", "memory"]
+    assert [chart.key for chart in run.charts] == ["throughput", "loss", "data_wait", "memory"]
     assert {len(chart.lines[0].values) for chart in run.charts} == {len(run.chart_times)}
     for rank in made_up.ranks:
         rank.ends("completed")
@@ -104,7 +104,7 @@ def test_a_restart_is_a_new_run_and_the_old_one_stays(clock):
     old.train(4)
     for rank in old.ranks:
         rank.ends("signal", "SIGSEGV")
-    assert old.stall(2) == {("crash", "0", None)}
+    assert old.stall(2) == {("crash", "0", "other")}
     new = MadeUp(clock, history=old.history)
     new.ranks[1:] = old.ranks[1:]  # they linger
     assert new.stall(4) == set()
@@ -169,6 +169,6 @@ def test_a_stalled_rank_shows_its_stack_and_a_crashed_one_its_traceback(jobs, po
     job.send("")
     wait_for(lambda: rank()["state"] == "died", 120)
     (finding,) = status(port)["findings"]
-    assert "raised KeyError at script1.py:7: no label." in finding["message"]
+    assert "raised KeyError at script1.py:7: 'no label'." in finding["message"]
     assert "hunter2" not in json.dumps([stalled, status(port)])
     assert keeper.end() == 0

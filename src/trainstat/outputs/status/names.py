@@ -45,25 +45,22 @@ def loop(trail: Trail, name: str, *, live: bool) -> Loop:
     """Without `live`, rates are over all of its steps."""
     steps, seconds = trail.value(c.STEP_DURATION, name), trail.total(c.STEP_DURATION, name)
     samples, active = trail.value(c.SAMPLES, name), trail.value(c.ACTIVE, name)
-    rates = [trail.value(metric, name) for metric in (c.BATCH_RATE, c.SAMPLE_RATE, c.MEAN_BATCH)]
-    tokens = ratio(trail.value(c.TOKENS, name), seconds)
+    rates, mean = trail.paces[name].rates(), trail.value(c.MEAN_BATCH, name)
     waited = ratio(trail.value(c.DATA_WAIT, name), seconds)
-    if live:
-        tokens = rate(trail, (c.TOKENS, name))
-        if in_steps := rate(trail, (c.STEP_DURATION, name)):
-            waited = ratio(rate(trail, (c.DATA_WAIT, name)), in_steps)
-    elif seconds:
-        rates = [ratio(steps, seconds), ratio(samples, seconds), ratio(seconds, steps)]
+    if live and (in_steps := rate(trail, (c.STEP_DURATION, name))):
+        waited = ratio(rate(trail, (c.DATA_WAIT, name)), in_steps)
+    elif not live and seconds:
+        mean = ratio(seconds, steps)
     return Loop(
         name=name,
         active=None if active is None else bool(active),
         steps=steps,
         samples=samples,
         epochs=trail.value(c.EPOCH_DURATION, name),
-        steps_per_second=rates[0],
-        samples_per_second=rates[1],
-        tokens_per_second=tokens,
-        step_seconds=rates[2],
+        steps_per_second=rates.get("steps"),
+        samples_per_second=rates.get("samples"),
+        tokens_per_second=rates.get("tokens"),
+        step_seconds=mean,
         data_wait_share=None if waited is None else min(waited, 1.0),
         global_step=trail.value(c.GLOBAL_STEP, name),
         planned_steps=trail.value(c.PLANNED_STEPS, name),
