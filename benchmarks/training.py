@@ -10,7 +10,6 @@ import random
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,11 +20,8 @@ import torch
 
 from benchmarks import loop
 from benchmarks.harness import Row, interleaved, show
-from tests.fold.script import Script
 from tests.support import ROOT, free_port, get, wait_for
 from tests.support.scrape import scrape
-from trainstat.fold.state import State
-from trainstat.fold.totals import Totals
 from trainstat.launch import instrumenting
 
 ROUNDS, T_95 = 24, 2.069  # Student's t for ROUNDS - 1 degrees of freedom
@@ -73,30 +69,20 @@ def one_round(sides: dict, shape: tuple, steps: int, turns: int) -> dict[str, fl
         orders.recv()
         wait_for(lambda port=port: not port or scrape(port).states() == {"0": "running"})
     times: dict[str, list[float]] = {kind: [] for kind in sides}
-    scraped = dict.fromkeys(sides, time.monotonic())
+    unscraped = {kind: random.random() for kind in sides}  # seconds of the side's own steps
     for _ in range(turns):
         for kind in random.sample([*sides], len(sides)):
             orders, port = sides[kind]
             orders.send(steps)
-            if port and time.monotonic() > scraped[kind] + 1:
-                scraped[kind] = time.monotonic()
+            if port and unscraped[kind] >= 1:
+                unscraped[kind] -= 1
                 get(f"http://127.0.0.1:{port}/metrics")
             times[kind].append(orders.recv())
+            unscraped[kind] += steps * times[kind][-1]
     for orders, port in sides.values():
         assert not port or scrape(port).value("training_samples_total", name="train") > 0
         orders.send(0)
-    # A side is mostly idle when its thread folds, which in a real job would hold up a step.
-    missed = folding() * (1 - 1 / len(sides))
-    return {
-        k: statistics.fmean(own) + missed * (k in ("run", "explicit")) for k, own in times.items()
-    }
-
-
-def folding() -> float:
-    """The seconds that the fold takes for each step, over a second's worth of them."""
-    (script := Script()).train([64] * 80)
-    empty = Totals(State.at_birth(0.0))
-    return interleaved(partial(empty.fold, script.events), rounds=10)[0] / 80
+    return {kind: statistics.fmean(own) for kind, own in times.items()}
 
 
 def added(rounds: list[dict[str, float]], kind: str) -> tuple[float, float, str]:

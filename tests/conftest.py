@@ -30,6 +30,7 @@ def port(monkeypatch, tmp_path_factory):
     port = free_port()
     monkeypatch.setenv("TRAINSTAT_PORT", str(port))
     monkeypatch.setenv("TRAINSTAT_DIR", str(parent := tmp_path_factory.mktemp("node")))
+    trainstat.store.store.DEFAULT.clear()  # it may have been born by another test's clock
     yield port
     trainstat.lifetime.end_all("finished")
     trainstat.store.store.DEFAULT.clear()

@@ -226,7 +226,7 @@ def test_a_signal_to_the_whole_job_is_no_ranks_crash(run, signal):
 def test_a_killed_rank_has_crashed_although_its_launcher_then_kills_the_rest(run):
     for rank, after in zip(run.ranks, (3, 0, 3), strict=True):
         rank.ends("signal", "SIGKILL", after=after)
-    assert run.stall(4) == {("crash", "1", "other")}
+    assert run.stall(4) == {("crash", "1", None)}
 
 
 def test_a_run_that_completes_has_come_out_of_its_hang(run):

@@ -1,11 +1,13 @@
-"""Unmodified jobs of three ranks, with the thresholds that users get."""
+"""Unmodified jobs of three ranks or one, with the thresholds that users get."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
 from tests.diagnosis.steering import Steered, brief
+from tests.support.scrape import scrape
 
 pytestmark = pytest.mark.full
 
@@ -33,9 +35,9 @@ def ddp(job):
     job.give("raise:1:forward")
     summary = job.ended()
     crashes = [finding for finding in summary["findings"] if finding["cause"] == "crash"]
-    assert brief(crashes) == {("crash", "1", None)}
+    assert brief(crashes) == {("crash", "1", "forward")}
     assert ("hang", "2", "backward") in brief(summary["cleared"])
-    assert "Rank 1 raised ValueError at steered_job.py:" in job.log.read_text()
+    assert "Rank 1 raised ValueError in forward, at steered_job.py:" in job.log.read_text()
 
 
 def fsdp(job):
@@ -63,10 +65,18 @@ def pipeline(job):
     job.finds(("hang", "1", "forward"), besides=slow)
 
 
+def alone(job):
+    job.until_training()
+    os.mkfifo(job.orders.with_suffix(".pt"))  # `torch.save` opens it with the GIL held
+    job.give("save:0")
+    job.finds(("hang", "0", "checkpoint"))
+    assert scrape(job.port).value("rank_phase_seconds_total", phase="checkpoint") > 35
+
+
 def test_each_fault_is_found_and_nothing_else_is(tmp_path):
     """One test, so that the jobs wait for the rules' patience at the same time."""
     pytest.importorskip("torch")
-    stories = {ddp: "turns:all:forward save:0", fsdp: "", pipeline: ""}
+    stories = {ddp: "turns:all:forward save:0", fsdp: "", pipeline: "", alone: ""}
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
         jobs = [stack.enter_context(Steered(s.__name__, tmp_path, stories[s])) for s in stories]
         for told in [threads.submit(story, job) for story, job in zip(stories, jobs, strict=True)]:

@@ -75,8 +75,14 @@ def test_an_exception_has_its_phase(run):
     assert run.message.startswith("Rank 1 raised ValueError in forward, at model.py:7: bad.")
 
 
-def test_a_signal_has_the_phase_of_the_last_snapshot(run):
+def test_a_signal_has_no_phase_from_a_snapshot_of_a_moving_rank(run):
     run.ranks[1].activity["phase"] = "backward"
+    run.ranks[1].ends("signal", "SIGSEGV")
+    assert run.stall(2) == {("crash", "1", None)}
+
+
+def test_a_signal_has_the_phase_that_was_read_after_it(run):
+    run.ranks[1].activity |= {"phase": "backward", "is_final": True}
     run.ranks[1].ends("signal", "SIGSEGV")
     assert run.stall(2) == {("crash", "1", "backward")}
     assert run.message.startswith("Rank 1 was killed by SIGSEGV, in backward.")

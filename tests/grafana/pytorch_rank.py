@@ -8,10 +8,11 @@ import torch
 from torch import distributed, nn
 
 import trainstat
-from trainstat.integrations.torch import instrument, polling
+from trainstat.integrations.torch import instrument
+from trainstat.integrations.torch.polls import schedule
 
 
-class Allocator(polling.Allocator):
+class Allocator(schedule.Allocator):
     requests = 0
 
     def read(self):
@@ -28,7 +29,7 @@ class Allocator(polling.Allocator):
         return self._device("cuda:0", counters)
 
 
-polling.Allocator = Allocator
+schedule.Allocator = Allocator
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
 trainstat.start()

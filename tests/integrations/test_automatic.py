@@ -140,7 +140,7 @@ def test_a_framework_may_be_the_one_that_imports_torch(module):
     wrapped = "m.serialize_file" if "safe" in module else "m.Trainer._run"
     code = f"import {module} as m; print({wrapped}.__code__.co_filename)"
     done = subprocess.run([*RUN, sys.executable, "-c", code], capture_output=True, text=True)
-    assert (Path(done.stdout.strip()).name, done.stderr) == ("patching.py", "")
+    assert (Path(done.stdout.strip()).name, done.stderr) == ("like_importlib_bootstrap.py", "")
 
 
 def test_a_changed_private_name_costs_its_probe_and_one_line(port, tmp_path):

@@ -97,7 +97,7 @@ def _crashed(job: Job, first: Trail, peers: list[Trail]) -> Finding:
 def _evidence(trail: Trail) -> tuple[str | None, str]:
     """The phase in which the rank failed, and all that is known of the place and the error."""
     how, trace, last = trail.ending, trail.latest.traceback, trail.latest.activity
-    if how.reason in ("signal", "out_of_memory") and last:
+    if how.reason in ("signal", "out_of_memory") and last and (last.is_final or last.stack):
         return last.phase, words.stands(last)
     if trace is None or how.reason not in ("exception", "exit_status"):
         return None, ""

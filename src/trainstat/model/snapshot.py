@@ -41,6 +41,7 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     stack: Stack | None = None
     working: bool = False  # the thread keeps moving through its code, or reads or writes much
     node_ranks: int | None = None  # how many its launcher has started on this node
+    is_final: bool = False  # the phase was read after the rank's death
     word: Word | None = None
 
 

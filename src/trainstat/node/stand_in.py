@@ -49,7 +49,7 @@ class StandIn:
                 changed, phase = words.read(rank.words, word.offset)
                 progress = _last_progress(snapshot) + max(changed - word.progress, 0.0)
                 if not is_alive:
-                    latest = _as_of(snapshot, phase, progress, latest.heartbeat)
+                    latest = _as_of(snapshot, phase, progress, latest.heartbeat, is_final=True)
                 elif now - progress >= _LATE_SECONDS and not _is_stopped(process):
                     latest = rank.said = _as_of(snapshot, phase, progress, now)
         return _never_falling(latest, rank.seconds) if rank.said or rank.seconds else latest
@@ -64,7 +64,9 @@ def _is_stopped(process: Process) -> bool:
     return procfs.stat(process.pid)[procfs.STATE] in (b"T", b"t")
 
 
-def _as_of(snapshot: Snapshot, phase: str, progress: float, now: float) -> Snapshot:
+def _as_of(
+    snapshot: Snapshot, phase: str, progress: float, now: float, *, is_final: bool = False
+) -> Snapshot:
     """The word has only the innermost phase. The snapshot knows what is around it."""
     assert snapshot.activity
     known, phase = snapshot.activity.phase or OTHER, phase or OTHER
@@ -81,7 +83,9 @@ def _as_of(snapshot: Snapshot, phase: str, progress: float, now: float) -> Snaps
             points.append(point)
     points.append(Point(catalog.PHASE_SECONDS.name, key, seconds))
     stack = None if has_moved else snapshot.activity.stack
-    activity = replace(snapshot.activity, phase=phase, stack=stack, working=False)
+    activity = replace(
+        snapshot.activity, phase=phase, stack=stack, working=False, is_final=is_final
+    )
     return replace(snapshot, heartbeat=now, samples=tuple(points), activity=activity)
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from trainstat import catalog
 from trainstat.model.ending import Ending
 from trainstat.model.identity import Identity
+from trainstat.model.phases import COMMUNICATION, STARTUP
 from trainstat.model.snapshot import Point, Series, Snapshot
 from trainstat.model.values import Histogram, Labelled, metric_of
 from trainstat.outputs.subjects import Subject, ThisProcess
@@ -14,6 +15,8 @@ from trainstat.runtime import clock, launcher, threads
 from trainstat.store.faults import Faults
 from trainstat.store.store import RANK, Store
 from trainstat.version import __version__
+
+_STARTING = (STARTUP, COMMUNICATION)
 
 
 class _Reading(Struct, frozen=True):
@@ -24,8 +27,9 @@ class _Reading(Struct, frozen=True):
     ending: Ending | None
 
     def has_data(self, *, in_worker: bool) -> bool:
-        for sample in self.samples:  # a logged value, or a phase beyond start-up
-            if "key" in sample.labels or sample.labels.get("phase", "startup") != "startup":
+        # A logged value, or a phase beyond start-up and joining a group, which gives the rank.
+        for sample in self.samples:
+            if "key" in sample.labels or sample.labels.get("phase", STARTUP) not in _STARTING:
                 return True
         if in_worker:
             # A spawned worker runs the script's top-level start() and watch() again, on a pool

@@ -65,7 +65,7 @@ class Log:
             time = state.timeline.trainer.last
             if time != self._progress[0]:  # converted once, so that it stands still in a hang
                 self._progress = time, clock.wall() - (clock.monotonic() - time)
-            names[RANK][catalog.LAST_PROGRESS] = self._progress[1]
+            names.setdefault(RANK, {})[catalog.LAST_PROGRESS] = self._progress[1]
         return names
 
 

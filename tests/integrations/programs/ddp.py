@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import common
 import torch
@@ -10,6 +11,7 @@ from torch import distributed
 
 def train(rank, how):
     if how == "spawn":
+        time.sleep(0 if rank else 2.5)  # rank 1 reports before anything has told it its rank
         distributed.init_process_group(
             "gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2
         )
