@@ -6,8 +6,7 @@ CONDA_TOOLS := kustomize docker-compose kubernetes-server kubernetes-client etcd
 
 FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|opentelemetry|prometheus|requests|rich|wrapt)[a-z-]*>=[0-9.]+' pyproject.toml | tr '>' =)
 # The tests that need only Python. Most wait on other processes, so more workers than cores pay.
-FULL_ONLY := deploy grafana integrations outputs/page test_packaging.py test_soak.py
-QUICK := -n 6 --dist worksteal -m "not full" $(addprefix --ignore=tests/,$(FULL_ONLY))
+QUICK := -n 6 --dist worksteal -m "not full"
 
 .PHONY: demo test test-all test-core test-gpu test-lowest-torch lint bench soak generate tools
 
@@ -37,7 +36,7 @@ test-lowest-torch:
 	$(PYTHON) -m venv --clear .venv-torch
 	.venv-torch/bin/pip install -q "pip>=25.1"
 	.venv-torch/bin/pip install -q -e . --group test "numpy<2" $(shell grep -oE 'torch>=[0-9.]+' pyproject.toml | tr '>' =)
-	.venv-torch/bin/pytest tests/integrations/test_automatic.py tests/integrations/torch/test_finder.py -k "core or test_finder" $(ARGS)
+	.venv-torch/bin/pytest $(addprefix tests/integrations/,test_automatic.py test_unchanged.py torch/test_finder.py) -k "core or test_finder" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -9,7 +9,7 @@ import pytest
 
 import trainstat.lifetime
 import trainstat.store.store
-from tests.support import free_port
+from tests.support import ROOT, free_port
 from tests.support.jobs import Jobs
 from trainstat.runtime import clock as real_clock
 
@@ -20,6 +20,23 @@ _OUTSIDE += ("PMI", "MV2_", "NODE_RANK", "LOCAL_RANK", "_TRAINSTAT_")
 for _number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
     if signal.getsignal(_number) is signal.SIG_IGN:
         signal.signal(_number, lambda *_: None)
+
+
+# Everything in these is `full`, and may import what `make test` does not install.
+_FULL = ("deploy", "grafana", "integrations", "outputs/page", "test_packaging.py", "test_soak.py")
+
+
+def _is_full(path):
+    return any(path.is_relative_to(ROOT / "tests" / name) for name in _FULL)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.option.markexpr == "not full" and _is_full(collection_path)) or None
+
+
+def pytest_itemcollected(item):
+    if _is_full(item.path):
+        item.add_marker("full")
 
 
 @pytest.fixture(autouse=True)
