@@ -1,8 +1,8 @@
 """An unmodified PyTorch loop: bare, under this trainstat and its last release, and under TraceML.
 
 The processes take turns of a few steps, which cancels the drift of the machine's speed. Each round
-has fresh ones, which averages out the luck of a process's memory layout. trainstat's threads and
-the scrapes keep their real pace throughout.
+has fresh ones, which averages out the luck of a process's memory layout. trainstat's threads keep
+their real pace throughout, and a side is scraped for each second of its own steps.
 """
 
 import os
@@ -20,8 +20,11 @@ import torch
 
 from benchmarks import loop
 from benchmarks.harness import Row, interleaved, show
+from tests.fold.script import Script
 from tests.support import ROOT, free_port, get, wait_for
 from tests.support.scrape import scrape
+from trainstat.fold.state import State
+from trainstat.fold.totals import Totals
 from trainstat.launch import instrumenting
 
 ROUNDS, T_95 = 24, 2.069  # Student's t for ROUNDS - 1 degrees of freedom
@@ -53,7 +56,7 @@ def fresh(folder: Path, *kinds: str):
         for kind in kinds:
             port = None if kind == "bare" else free_port()
             run = [sys.executable, "-m", "trainstat", "run", "--"] * (kind in ("run", RELEASE))
-            variables = {"TRAINSTAT_PORT": str(port)} if port else {}
+            variables = {"TRAINSTAT_PORT": str(port), "TRAINSTAT_LINGER": "0"} if port else {}
             variables |= {"PYTHONPATH": str(folder / "src")} if kind == RELEASE else {}
             orders = stack.enter_context(side(folder, [*run, sys.executable], kind, **variables))
             sides[kind] = orders, port
@@ -82,7 +85,18 @@ def one_round(sides: dict, shape: tuple, steps: int, turns: int) -> dict[str, fl
     for orders, port in sides.values():
         assert not port or scrape(port).value("training_samples_total", name="train") > 0
         orders.send(0)
-    return {kind: statistics.fmean(own) for kind, own in times.items()}
+    # A side is mostly idle when its thread folds, which in a real job would hold up a step.
+    missed = folding() * (1 - 1 / len(sides))
+    return {
+        k: statistics.fmean(own) + missed * (k in ("run", "explicit")) for k, own in times.items()
+    }
+
+
+def folding() -> float:
+    """The seconds that the fold takes for each step, over a second's worth of them."""
+    (script := Script()).train([64] * 80)
+    empty = Totals(State.at_birth(0.0))
+    return interleaved(partial(empty.fold, script.events), rounds=10)[0] / 80
 
 
 def added(rounds: list[dict[str, float]], kind: str) -> tuple[float, float, str]:

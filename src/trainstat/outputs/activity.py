@@ -14,7 +14,7 @@ from trainstat.model.stack import Stack
 from trainstat.runtime import clock, procfs, stacks, words
 from trainstat.store.store import Store
 from trainstat.tracking.log import Log
-from trainstat.tracking.threads import Thread
+from trainstat.tracking.threads import Thread, share_words
 
 _FIRST_LOOK_SECONDS = 5.0  # without progress, before the first stack is taken
 _LOOK_SECONDS = 1.9
@@ -27,7 +27,7 @@ class Activities:
     """Use it from one thread at a time."""
 
     def __init__(self, store: Store) -> None:
-        words.share()
+        share_words()
         self._store = store
         self._looks: deque[tuple[Stack | None, int]] = deque(maxlen=_LOOKS)
         self._looked = self._stalled_since = 0.0
@@ -40,8 +40,8 @@ class Activities:
         interactive = hasattr(sys, "ps1") or hasattr(builtins, "__IPYTHON__")
         timeline, thread = log.state().timeline, log.trainer()
         phase, since, word = timeline.phase, timeline.trainer.last, None
-        if thread and thread.word and words.shared and words.shared.is_ours():
-            word = Word(words.shared.fileno(), thread.word, since)
+        if thread and thread.offset and words.shared and words.shared.is_ours():
+            word = Word(words.shared.fileno(), thread.offset, since)
         activity = Activity(phase, pytorch, interactive, log.pipelined, word=word)
         at_prompt = interactive and phase in (STARTUP, OTHER)
         if at_prompt or clock.monotonic() - since < _FIRST_LOOK_SECONDS:

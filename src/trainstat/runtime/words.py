@@ -1,12 +1,12 @@
-"""One word of memory for each thread: its open phase, and when that last changed.
+"""A word of memory for each thread, with the time at which it last came into each phase.
 
 A process that holds the GIL cannot publish, and one that is killed has no time to. The node's
 server reads the word instead. The memory belongs to no file system and cannot be resized, so
 nothing that happens to a disk can turn a write to it into a SIGBUS.
 """
 
+import itertools
 import os
-import struct
 import sys
 from contextlib import suppress
 from typing import Any
@@ -15,17 +15,35 @@ from trainstat.model.identity import Process
 from trainstat.runtime import process, procfs
 from trainstat.runtime.descriptors import Descriptor
 
-WORD = struct.Struct("d120s")
-_COUNT = 512
+_SLOTS, _NAME_BYTES, _THREADS = 64, 128, 128
+_WORD_BYTES, _FIRST = 8 * _SLOTS, _SLOTS * _NAME_BYTES  # the phases' names come before the words
 _NAME = "trainstat-words"
 
-memory: Any = bytearray(WORD.size * _COUNT)
+names = [""] * _SLOTS  # the first slot is for the time when no phase is open
+_slots: dict[str, int] = {}
+_next_slot = itertools.count(1)
+_memory: Any = bytearray(_FIRST + _WORD_BYTES * _THREADS)
 shared: Descriptor | None = None
-_free = [WORD.size * index for index in range(_COUNT - 1, 0, -1)]
+_free: list[int] = [*range(_FIRST, len(_memory), _WORD_BYTES)]
+
+
+def slot(phase: str) -> int:
+    """Phases beyond the limit share the last slot, which has no name."""
+    if phase not in _slots and (index := next(_next_slot)) < _SLOTS - 1:
+        name = phase.encode(errors="replace")[:_NAME_BYTES]
+        _memory[index * _NAME_BYTES : index * _NAME_BYTES + len(name)] = name
+        names[index], _slots[phase] = phase, index
+    return _slots.get(phase, _SLOTS - 1)
+
+
+def view(offset: int) -> Any:
+    """A word's slots, until `share` or a fork moves them."""
+    memory = _memory if offset else bytearray(_WORD_BYTES)
+    return memoryview(memory)[offset : offset + _WORD_BYTES].cast("d")
 
 
 def take() -> int:
-    """A word's offset. Threads beyond the limit share word 0, which nobody reads."""
+    """A word's offset. Threads beyond the limit get 0, for a word that nobody can read."""
     try:
         return _free.pop()
     except IndexError:
@@ -39,7 +57,7 @@ def give_back(offset: int) -> None:
 
 def share() -> None:
     """Move the words to where the node's server can read them, if the system has such a place."""
-    global memory, shared
+    global _memory, shared
     if shared is None and sys.platform == "linux":
         with suppress(OSError, ImportError, AttributeError):  # not every build of Python has these
             import ctypes
@@ -47,11 +65,11 @@ def share() -> None:
             import mmap
 
             file = Descriptor(os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
-            os.write(file.fileno(), memory)
+            os.write(file.fileno(), _memory)
             fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            memory, shared = mmap.mmap(file.fileno(), len(memory)), file
+            _memory, shared = mmap.mmap(file.fileno(), len(_memory)), file
             # Never freed, which would close a descriptor that may be the job's by then.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_memory))
 
 
 def open_shared(owner: Process, number: int) -> Descriptor | None:
@@ -65,13 +83,15 @@ def open_shared(owner: Process, number: int) -> Descriptor | None:
 
 def read(file: Descriptor, offset: int) -> tuple[float, str]:
     """The time and the phase, which is empty if none is open."""
-    time, phase = WORD.unpack(os.pread(file.fileno(), WORD.size, offset).ljust(WORD.size, b"\0"))
+    word = os.pread(file.fileno(), _WORD_BYTES, offset).ljust(_WORD_BYTES, b"\0")
+    time, index = max(zip(memoryview(word).cast("d"), range(_SLOTS), strict=True))
+    phase = os.pread(file.fileno(), _NAME_BYTES, index * _NAME_BYTES)
     return time, phase.rstrip(b"\0").decode(errors="ignore")
 
 
 def _keep_to_child() -> None:
-    global memory, shared
-    memory, shared = bytearray(memory), None
+    global _memory, shared
+    _memory, shared = bytearray(_memory), None
 
 
 process.in_forked_child(_keep_to_child)

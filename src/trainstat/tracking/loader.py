@@ -122,8 +122,7 @@ def _begin_epoch(tracking: _Tracking, source: Any) -> Iterator[Any]:
         iterator = iter(source)  # where a DataLoader draws its seed and starts its workers
     finally:
         thread.inside = inside
-        del thread.open[-1:]
-        thread.record(Left(made := clock.monotonic(), thread.serial, DATA, False), log.channels)
+        thread.end(Left(made := clock.monotonic(), thread.serial, DATA, False), log.channels)
     epoch = Epoch(0, made, made - began, serial_of(source), tracking.name, threads.task())
     kind = _SizedBatches if hasattr(type(iterator), "__len__") else _Batches
     return kind(tracking, iterator, BatchSize.of_loader(source), epoch)
@@ -161,23 +160,20 @@ class _Batches:
         if log is not self._log and not self._open(log):
             return next(self._source)
         epoch, serial = self._epoch, thread.serial
-        thread.open.append(DATA)
-        thread.record(Asked(clock.monotonic(), serial, epoch), log.channels)
+        thread.begin(DATA, Asked(clock.monotonic(), serial, epoch), log.channels)
         inside, thread.inside = thread.inside, DATA
         try:
             batch = next(self._source)
             samples, tokens = tracking.counts.of(batch, self._size)
         except BaseException as error:
-            del thread.open[-1:]
-            thread.record(Left(clock.monotonic(), serial, DATA, False), log.channels)
+            thread.end(Left(clock.monotonic(), serial, DATA, False), log.channels)
             blame(DATA)
             if isinstance(error, StopIteration):
                 self._close(whole=self._is_whole)
             raise
         finally:
             thread.inside = inside
-        del thread.open[-1:]
-        thread.record(Got(now := clock.monotonic(), serial, epoch, samples, tokens), log.channels)
+        thread.end(Got(now := clock.monotonic(), serial, epoch, samples, tokens), log.channels)
         if now >= thread.next_poll:
             thread.poll(now)
         return batch

@@ -12,9 +12,8 @@ from trainstat.runtime import clock, process
 from trainstat.store.channel import Channel
 from trainstat.store.store import RANK, Store
 from trainstat.tracking import threads
-from trainstat.tracking.threads import Thread, local
+from trainstat.tracking.threads import MAX_EVENTS, Thread, local
 
-MAX_EVENTS = 2048
 _ADAPTER = Adapter(lambda events, totals: ({}, totals.fold(events)), MAX_EVENTS)
 
 

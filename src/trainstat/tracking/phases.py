@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from trainstat.fold.events import Entered, Left
 from trainstat.model.labels import as_label
 from trainstat.model.phases import PHASES
-from trainstat.runtime import clock
+from trainstat.runtime import clock, words
 from trainstat.store.store import Store
 from trainstat.tracking.log import Log
 from trainstat.tracking.tensors import is_being_compiled
@@ -22,17 +22,17 @@ class Phase:
     """Holds no state of its own, so one can be entered again, from anywhere."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._name = store, name
+        self._store, self._name, self._slot = store, name, words.slot(name)
 
     def __enter__(self) -> None:
         thread, name, log = local.thread, self._name, self._store.parts[Log]
-        thread.open.append(name)
-        thread.record(Entered(clock.monotonic(), thread.serial, name), log.channels)
+        thread.open.append(thread.slot)
+        thread.record(Entered(clock.monotonic(), thread.serial, name), log.channels, self._slot)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         thread, name, log = local.thread, self._name, self._store.parts[Log]
-        del thread.open[-1:]
-        thread.record(Left(clock.monotonic(), thread.serial, name), log.channels)
+        outer = thread.open.pop() if thread.open else 0
+        thread.record(Left(clock.monotonic(), thread.serial, name), log.channels, outer)
         if error is not None:
             blame(name)
 

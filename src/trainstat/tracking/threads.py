@@ -14,6 +14,7 @@ from trainstat.runtime import clock, process, words
 from trainstat.store.channel import Channel
 
 POLL_SECONDS = 1.0
+MAX_EVENTS = 2048  # in a log
 
 serials = itertools.count(1)  # of threads, epochs, models and all else that events name
 living: dict[int, "Thread"] = {}
@@ -21,16 +22,27 @@ pollers: list[Callable[[], object]] = []  # each reads what is safe only on a th
 on_end: list[Callable[["Thread"], None]] = []
 
 _serials_by_id: dict[int, tuple[int, object]] = {}
-_write = words.WORD.pack_into
 
 
 class Thread:
     """All that a step's wrappers need is in this one object, since each finds the caches cold."""
 
+    __slots__ = (
+        *("serial", "word", "slot", "log", "inside", "curious", "call", "trained", "next_poll"),
+        *("has_stepped", "loss_is_root", "stepping", "optimizer", "open", "offset", "ident"),
+        *("native_id", "sample", "waits", "learns", "pretends", "device", "loss", "microbatches"),
+        *("is_between_steps", "channel"),
+    )
+
     def __init__(self) -> None:
-        self.serial, self.word = next(serials), words.take()
+        self.serial, self.offset = next(serials), words.take()
+        self.word = words.view(self.offset)
         self.ident, self.native_id = threading.get_ident(), threading.get_native_id()
-        self.open: list[str] = []  # its phases
+        self.slot = 0  # in its word, of the innermost open phase
+        self.open: list[int] = []  # the slots to go back to
+        # The one log that `note` writes to, and its items, for as long as steps may be usual.
+        self.channel: Any = None
+        self.log: Any = None
         self.next_poll = 0.0
         self.sample: Any = None  # of a device's times, which is marked at each change of phase
         # The phase that the outermost open wrapper began. A module that is called while a batch is
@@ -45,31 +57,46 @@ class Thread:
         self.pretends = False  # its own latest was traced, or on tensors that have no values
         self.device: Any = None  # where that loss was, unless on the CPU
         self.loss: Any = None  # the program's own, while a framework scales it
+        self.loss_is_root = False  # nothing scaled the latest, and DDP did not wait after it
         self.microbatches = 1  # into which a pipeline has cut the open step's batch
         self.stepping = 0  # its open optimiser steps
+        self.optimizer: Any = None  # a weak reference to the latest, and its serial number
         self.has_stepped = False  # since its latest backward pass
         self.is_between_steps = False  # on a device that is sampled
 
-    def record(self, event: Event, channels: Iterable[Channel]) -> None:
-        """Record progress, after any change that it has made to `open`."""
-        phase = self.open[-1] if self.open else ""
-        _write(words.memory, self.word, event.time, phase.encode())
+    def note(self, event: Event, slot: int) -> None:
+        """`record`, for a usual step: one log, no device to sample, and no phase around it."""
+        self.word[slot], self.slot, log = event.time, slot, self.log
+        if log:
+            log.append(event)
+            if len(log) > MAX_EVENTS:
+                with suppress(MemoryError, RecursionError):
+                    self.channel.fold()
+
+    def record(self, event: Event, channels: Iterable[Channel], slot: int | None = None) -> None:
+        """Record progress. With a slot, that phase is now the innermost."""
+        slot = self.slot = self.slot if slot is None else slot
+        self.word[slot] = event.time
         if self.sample:
-            self.sample.mark(event.time, phase)
+            self.sample.mark(event.time, words.names[slot])
         for channel in channels:
             items = channel.items  # `channel.add`, without the call
             items.append(event)
             if len(items) > channel.limit:
                 channel.fold()
 
+    def begin(self, phase: str, event: Event, channels: Iterable[Channel]) -> None:
+        self.open.append(self.slot)
+        self.record(event, channels, words.slot(phase))
+
+    def end(self, event: Event, channels: Iterable[Channel]) -> None:
+        self.record(event, channels, self.open.pop() if self.open else 0)
+
     def enter(self, phase: str, channels: Iterable[Channel]) -> None:
-        self.open.append(phase)
-        self.record(Entered(clock.monotonic(), self.serial, phase), channels)
+        self.begin(phase, Entered(clock.monotonic(), self.serial, phase), channels)
 
     def leave(self, phase: str, channels: Iterable[Channel], *, failed: bool = False) -> None:
-        if phase in self.open:
-            del self.open[-1 - self.open[::-1].index(phase)]
-        self.record(Left(clock.monotonic(), self.serial, phase), channels)
+        self.end(Left(clock.monotonic(), self.serial, phase), channels)
         if failed:
             blame(phase)
 
@@ -88,8 +115,8 @@ class _Ending:
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():  # by then, our modules may have been emptied
             thread = living.pop(self._thread.serial)
-            words.give_back(thread.word)
-            thread.word = 0
+            words.give_back(thread.offset)
+            thread.offset, thread.word = 0, words.view(0)
             for action in [*on_end]:
                 action(thread)
 
@@ -100,7 +127,18 @@ class _Local(threading.local):
         self.ending = _Ending(self.thread)
 
 
+def share_words() -> None:
+    words.share()
+    _find_words()
+
+
+def _find_words() -> None:
+    for thread in [*living.values()]:
+        thread.word = words.view(thread.offset)
+
+
 local = _Local()
+process.in_forked_child(_find_words)
 process.in_forked_child(pollers.clear)
 
 

@@ -71,6 +71,14 @@ class Warns(nn.Linear):
         return int, ()
 
 
+class Rows(Warns):
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return [super().__getitem__(index).expand(2, 3)]
+
+
 class Saves(nn.Module):
     def forward(self, x, debug: bool = False):
         if debug:
@@ -81,6 +89,13 @@ class Saves(nn.Module):
 def differentiates(x):
     (x * x).sum().backward()
     return x.grad + 1
+
+
+def train(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for (batch,) in torch.utils.data.DataLoader(Rows(3, 1)):
+        model(batch[0]).sum().backward()
+        optimizer.step()
 
 
 def is_freed(use):
@@ -107,6 +122,7 @@ seen = {
         "a layer": warned(lambda: nn.Sequential(model)(x)),
         "a loader": warned(lambda: [*torch.utils.data.DataLoader(model)]),
         "saving": warned(lambda: torch.save(model, "saved")),
+        "usual steps": warned(lambda: train(model)),
         "clipping": warned(lambda: nn.utils.clip_grad_norm_((p for p in ()), 1.0)),
         "backward": warned(lambda: (x * x).sum().backward(create_graph=True)),
         "tracing": warned(lambda: torch.jit.trace(differentiates, fresh, check_trace=False)),

@@ -20,6 +20,8 @@ from trainstat.integrations.torch import instrument, step
 from trainstat.integrations.torch.monitor import Monitor
 from trainstat.integrations.torch.patching import probes
 from trainstat.store.store import DEFAULT
+from trainstat.tracking.log import Log
+from trainstat.tracking.threads import local
 
 
 @pytest.fixture
@@ -67,6 +69,34 @@ def test_a_plain_loop(parts, source, tmp_path, warnings):
     assert not warnings()
 
 
+@pytest.mark.parametrize("failing", ["data", "forward", "backward", "optimizer"])
+def test_a_usual_step_that_raises_leaves_no_phase_open(parts, failing, warnings):
+    class Rows(list):
+        def __getitem__(self, index):
+            parts.spend("data")
+            return [torch.ones(3)]
+
+    def spend(phase, usual=parts.spend):
+        if (phase, number) == (failing, 5):
+            raise ValueError
+        usual(phase)
+
+    Monitor.of(DEFAULT).find_loops()
+    parts.spend, model = spend, parts.model()
+    optimizer, batches = parts.optimizer(model), iter(DataLoader(Rows(range(8))))
+    for number in range(8):  # noqa: B007
+        try:
+            model(*next(batches)).sum().backward()
+            optimizer.step()
+        except ValueError as error:
+            blamed = vars(error).get("_trainstat_phase", "optimizer")  # no hook sees that raise
+    parts.spend("other")
+    names = ["data", "forward", "backward", "optimizer"]
+    expected = {p: SECONDS[p] * (7 + (names.index(p) < names.index(failing))) for p in names}
+    assert (phases(), blamed, warnings()) == (expected | {"other": SECONDS["other"]}, failing, [])
+    assert (local.thread.slot, local.thread.log is None) == (0, False)
+
+
 def test_a_step_loop_gets_its_data_wait_from_the_probes(parts):
     instrument()
     for batch in parts.loader(3):
@@ -112,6 +142,18 @@ def test_compiling_is_a_phase_of_its_own(parts):
     model(torch.ones(3))
     assert phases() == {"compile": SECONDS["compile"]}
     assert collect().value("training_forward_duration_seconds_sum") == 0
+
+
+def test_a_call_of_a_compiled_function_is_progress(now):
+    torch.compiler.reset()
+    instrument()
+    function = torch.compile(nn.Linear(3, 1).forward, backend="eager")
+    times = []
+    for _ in range(3):
+        now.seconds += 60
+        function(torch.ones(3))
+        times.append(DEFAULT.read() and DEFAULT.part(Log).state().timeline.trainer.last)
+    assert times == [1060, 1120, 1180]
 
 
 @pytest.mark.parametrize("compiled", ["step", "optimiser", "blocks", "module with a break"])

@@ -69,4 +69,8 @@ def test_ddp_with_checkpointing_leaves_no_phase_open(group, now, reentrant, warn
     }
     assert (loop("train")["samples"], loop("train")["steps"], warnings()) == (10, 5, [])
     lanes = DEFAULT.part(Log).state().lanes
-    assert (local.thread.open, [lane.stack for lane in lanes.values()]) == ([], [[]])
+    assert (local.thread.open, local.thread.slot, [lane.stack for lane in lanes.values()]) == (
+        [],
+        0,
+        [[]],
+    )

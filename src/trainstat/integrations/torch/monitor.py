@@ -92,7 +92,9 @@ class Monitor:
     def watch(self, module: object, name: str, on_call: Callable[..., None] | None = None) -> None:
         """Time `module` as `name`, in place of an earlier model. `on_call` sees its arguments."""
         model = models.Model.of(module)
-        model.is_plain, model.on_call = False, on_call or model.on_call
+        model.on_call = on_call or model.on_call
+        for each in [*models.known.values()]:
+            each.is_usual = False
         models.watched.add(model.serial)
         weakref.finalize(model.module(), models.watched.discard, model.serial)
         if self.log.admits(name):

@@ -87,7 +87,14 @@ def declare(subject: str, module: str) -> Callable[[Callable[[Probe, Any], None]
 def forget_learner() -> None:
     """So that the next backward pass is looked at closely, as a first one is."""
     for thread in [*living.values()]:
-        thread.learns, thread.device = False, None
+        thread.learns, thread.device, thread.log, thread.channel = False, None, None, None
+
+
+def allow_usual_steps(thread: Thread, *, allowed: bool) -> None:
+    allowed = (
+        allowed and len(channels) == 1 and not any(each.has_failed for each in _probes.values())
+    )
+    thread.channel, thread.log = (channels[0], channels[0].items) if allowed else (None, None)
 
 
 def attach(monitor: Any) -> None:
@@ -102,12 +109,15 @@ def detach(monitor: Any) -> None:
     if monitor in monitors:
         monitors.remove(monitor)
         channels.remove(monitor.log.channel)
+    forget_learner()
     if not monitors:
         for probe in reversed(_probes.values()):
             probe.turn_off()
 
 
 def _complain(message: str) -> None:
+    for thread in [*living.values()]:
+        thread.log = None
     for monitor in monitors:
         monitor.store.faults.report("integration", message)
 
@@ -115,6 +125,7 @@ def _complain(message: str) -> None:
 def _recover() -> None:
     thread = local.thread
     thread.inside, thread.call, thread.waits, thread.stepping = None, None, 0, 0
+    thread.open.clear()
     for phase in (COMMUNICATION, BACKWARD, FORWARD, OPTIMIZER, DATA):
         thread.leave(phase, channels)
 
@@ -122,7 +133,7 @@ def _recover() -> None:
 def _forget_in_child() -> None:
     monitors.clear()
     channels.clear()
-    local.thread.sample = None
+    local.thread.sample = local.thread.log = None
     _recover()
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 
 from trainstat.fold.events import Backward, BackwardEnded
 from trainstat.integrations.torch.patching import probes
@@ -13,6 +12,7 @@ from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Pr
 from trainstat.integrations.torch.patching.probes import as_phase, channels, declare, monitors
 from trainstat.integrations.torch.polls.device import timer
 from trainstat.integrations.torch.step import by_hand, forward, losses, optimizer
+from trainstat.integrations.torch.step.usual_importlib_bootstrap import differentiating
 from trainstat.model.phases import BACKWARD, COMMUNICATION, COMPILE, FORWARD
 from trainstat.runtime import clock
 from trainstat.tracking.threads import Thread, blame, local
@@ -36,27 +36,19 @@ def _engine(probe: Probe, _: object) -> None:
     def before(args: Args, kwargs: Kwargs) -> Any:
         thread, roots, hook = local.thread, args[0], None
         root, accumulates = roots[0] if roots else None, kwargs["accumulate_grad"]
-        trains: bool | None = True
-        # The usual pass: from one loss on the CPU, in a step like the one before.
-        if (
-            (thread.learns and thread.has_stepped and thread.loss is None)
-            and not (thread.inside or thread.stepping or thread.device or thread.microbatches > 1)
-            and not (losses.scaler_is_used or _len_torch_dispatch_stack() or _get_tracing_state())
-            and (accumulates and len(roots) == 1 and type(root) is Tensor)
-            and (root.is_cpu and not root.ndim)
-        ):
-            thread.has_stepped, thread.trained, loss = False, None, root.item()
-            thread.open.append(BACKWARD)
-            thread.record(Backward(clock.monotonic(), thread.serial, loss), channels)
-        elif (trains := _look_closely(thread, root, args, accumulates=accumulates)) is None:
+        if (trains := _look_closely(thread, root, args, accumulates=accumulates)) is None:
             return None
+        thread.loss_is_root = not (_ddp_is_used or losses.scaler_is_used or thread.loss is not None)
         if _ddp_is_used and accumulates and not _autograd_is_compiled():
             node = getattr(root, "grad_fn", None)
             hook = node and node.register_prehook(first)
         inside, thread.inside = thread.inside, BACKWARD
         return thread, inside, hook, trains
 
-    probe.wrap(torch.autograd, "_engine_run_backward", before, ended)
+    original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    closely = probe.wrapper(original, before, ended)
+    usually = differentiating(original, closely, probe.guarded(ended))
+    probe.replace(torch.autograd, "_engine_run_backward", usually)
 
 
 def ended(token: Any, result: object) -> None:
@@ -67,8 +59,7 @@ def ended(token: Any, result: object) -> None:
             thread.waits = 0
             thread.leave(COMMUNICATION, channels, failed=result is RAISED)
     if trains:
-        del thread.open[-1:]
-        thread.record(BackwardEnded(now := clock.monotonic(), thread.serial), channels)
+        thread.end(BackwardEnded(now := clock.monotonic(), thread.serial), channels)
         if now >= thread.next_poll and result is not RAISED:
             thread.poll(now)
     else:
@@ -85,8 +76,7 @@ def learns(thread: Thread, loss: Any) -> None:
     if thread.device and not by_hand.weights.has_optimizer:  # a compiled one is never seen
         thread.is_between_steps = True
     value, ticket = (None, 0) if loss is None else losses.read(loss)
-    thread.open.append(BACKWARD)
-    thread.record(Backward(clock.monotonic(), thread.serial, value, ticket), channels)
+    thread.begin(BACKWARD, Backward(clock.monotonic(), thread.serial, value, ticket), channels)
 
 
 def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -> bool | None:
@@ -95,7 +85,7 @@ def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -
         return None  # a pass within a pass is a part of it, on whichever thread
     thread.pretends = probes.is_traced() or (isinstance(root, Tensor) and probes.is_imaginary(root))
     if thread.pretends:
-        thread.has_stepped = False
+        thread.has_stepped, thread.log = False, None
         return None
     if thread.stepping:
         optimizer.forget_raised(thread)
@@ -109,6 +99,8 @@ def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -
             monitor.trains()
     if isinstance(root, Tensor) and thread.learns:
         _runs_on(thread, None if root.device.type == "cpu" else root.device)
+    is_usual = thread.learns and not thread.device and thread.microbatches == 1
+    probes.allow_usual_steps(thread, allowed=is_usual)
     if (accumulates or for_weights) and thread.microbatches == 1:
         learns(thread, losses.of(thread, roots) if accumulates or not keeps_graph else None)
         return True
@@ -136,7 +128,7 @@ def _autograd_is_compiled() -> bool:
 def _ddp(probe: Probe, distributed: Any) -> None:
     def used(args: Args, kwargs: Kwargs) -> bool:
         global _ddp_is_used
-        _ddp_is_used = True
+        _ddp_is_used, local.thread.loss_is_root = True, False
         return True
 
     if distributed.is_available():

@@ -36,7 +36,7 @@ class Weights:
         if thread.has_stepped or thread.stepping:
             thread.has_stepped = False
             return
-        now = self._read()
+        now, thread.optimizer = self._read(), None  # the next step must empty `before`
         changed = sum(old != new for old, new in zip(self.before, now, strict=False))
         # Beside an optimiser, a change of one or two is a clamp or the like, and no update.
         if changed > (len(now) // 2 if self.has_optimizer else 0):

@@ -5,13 +5,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
-
 from trainstat.fold.events import Asked, Closed, Epoch, Got, Samples
 from trainstat.integrations.torch.patching.dynamo import skip_frame
 from trainstat.integrations.torch.patching.probe import EXHAUSTED, RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import channels, declare, record
 from trainstat.integrations.torch.step import optimizer
+from trainstat.integrations.torch.step.usual_importlib_bootstrap import drawing
 from trainstat.model.phases import COMPILE, DATA
 from trainstat.runtime import clock, process
 from trainstat.tracking.batch_size import BatchSize
@@ -23,14 +22,17 @@ _ATTRIBUTE = "_trainstat_epoch"
 class _Iteration:
     """Kept on an iterator, so that the log learns when a loop drops it."""
 
+    __slots__ = ("epoch", "is_open", "is_usual", "size")
+
     def __init__(self, loader: object, set_up: float = 0.0) -> None:
-        self.size, self.is_open = BatchSize.of_loader(loader), False
+        self.is_open = self.is_usual = False
+        self.size = BatchSize.of_loader(loader)
         facts = clock.monotonic(), set_up, serial_of(loader)
         self.epoch = Epoch(next(serials), *facts, unbatched=self.size.unbatched)
 
     def close(self, *, whole: bool) -> None:
         if self.is_open:
-            self.is_open = False
+            self.is_open = self.is_usual = False
             record(Closed(clock.monotonic(), 0, self.epoch, whole))
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -64,8 +66,7 @@ def _asked(args: Args, kwargs: Kwargs) -> Any:
         optimizer.forget_raised(thread)
     if not (iteration := attributes.get(_ATTRIBUTE)):  # a subclass of DataLoader made the iterator
         iteration = attributes[_ATTRIBUTE] = _Iteration(None)
-    thread.open.append(DATA)
-    thread.record(Asked(clock.monotonic(), thread.serial, iteration.epoch), channels)
+    thread.begin(DATA, Asked(clock.monotonic(), thread.serial, iteration.epoch), channels)
     thread.inside, iteration.is_open = DATA, True
     return thread, inside, iteration
 
@@ -78,14 +79,12 @@ def _got(token: Any, batch: Any) -> None:
             iteration.close(whole=True)
         return
     try:
-        # By far the commonest batch, and worth a path without calls.
-        is_plain = type(batch) is list and iteration.size.stacked and type(batch[0]) is Tensor
-        samples: Samples = batch[0].shape[0] if is_plain else iteration.size.count(batch)
+        samples: Samples = iteration.size.count(batch)
+        iteration.is_usual = bool(iteration.size.stacked)
     except Exception as error:  # noqa: BLE001 (the user's batch class)
         process.raise_if_from_signal_handler(error)
         samples = str(error)
-    del thread.open[-1:]
-    thread.record(Got(clock.monotonic(), thread.serial, iteration.epoch, samples), channels)
+    thread.end(Got(clock.monotonic(), thread.serial, iteration.epoch, samples), channels)
 
 
 @declare("DataLoaders", "torch.utils.data.dataloader")
@@ -97,7 +96,9 @@ def _loaders(probe: Probe, module: Any) -> None:
             setattr(iterator, _ATTRIBUTE, _Iteration(loader, clock.monotonic() - began))
 
     probe.wrap(module, "DataLoader.__iter__", waiting, made)
-    probe.wrap(module, "_BaseDataLoaderIter.__next__", _asked, _got)
+    original = (kind := module._BaseDataLoaderIter).__next__
+    closely = probe.wrapper(original, _asked, _got)
+    probe.replace(kind, "__next__", drawing(original, closely, probe.guarded(_got)))
 
 
 @declare("Accelerate's loaders", "accelerate.data_loader")

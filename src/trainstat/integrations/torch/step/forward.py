@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from trainstat.fold.events import Called, Returned, Samples
 from trainstat.integrations.torch.patching import probes
-from trainstat.integrations.torch.patching.dynamo import skip_frame
+from trainstat.integrations.torch.patching.dynamo import never_compiled, skip_frame
 from trainstat.integrations.torch.patching.like_importlib_bootstrap import call_module
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import channels, declare
@@ -19,25 +19,20 @@ from trainstat.integrations.torch.polls.device import timer
 from trainstat.integrations.torch.step import models, optimizer
 from trainstat.integrations.torch.step.models import Model, known, watched
 from trainstat.model.phases import FORWARD
-from trainstat.runtime import clock
+from trainstat.runtime import clock, words
 from trainstat.tracking.threads import Thread, blame, local
 
 # An open call: its input's shape, and its samples if they are not one of those dimensions.
 Call = tuple[Thread, Model, Any, Samples | None]
+_SLOT = words.slot(FORWARD)
 
 
 def began(args: Args, kwargs: Kwargs) -> Call | None:
     """The first of `args` is the module."""
-    thread, model = local.thread, known.get(id(args[0]))
+    thread = local.thread
     if thread.inside:
         return _began_within(thread, args, kwargs) if thread.inside == FORWARD else None
-    first = args[1] if len(args) > 1 else None
-    is_usual = thread.learns and type(first) is Tensor and not thread.stepping
-    if is_usual and model and model.is_plain and not _get_tracing_state():
-        call: Call | None = thread, model, first.shape, None  # type: ignore[union-attr]
-    else:
-        call = _look_closely(thread, args[0], args[1:], kwargs)
-    if call is None:
+    if (call := _look_closely(thread, args[0], args[1:], kwargs)) is None:
         return None
     model = call[1]
     if grad := is_grad_enabled():
@@ -45,11 +40,11 @@ def began(args: Args, kwargs: Kwargs) -> Call | None:
             thread.trained = model
         if thread.is_between_steps:
             timer.new_step(thread)
-    thread.open.append(FORWARD)
     facts = model.serial, grad, getattr(model.module(), "training", False), model.has_weights
-    thread.record(Called(clock.monotonic(), thread.serial, *facts), channels)
+    thread.begin(FORWARD, Called(clock.monotonic(), thread.serial, *facts), channels)
     thread.inside, thread.call = FORWARD, call
     thread.curious = model.is_new or model.axis is None or len(watched) > (model.serial in watched)
+    model.is_usual &= not thread.curious
     return call
 
 
@@ -58,7 +53,7 @@ def ended(call: Call, result: object) -> None:
     if thread.call is call:
         thread.inside, thread.call, thread.curious, model.is_new = None, None, False, False
         if rows is None:
-            rows = shape[0] if model.is_plain and shape else model.rows(shape)
+            rows = model.rows(shape)
             if thread.microbatches > 1 and type(rows) is int and is_grad_enabled():
                 rows *= thread.microbatches
     elif model.is_open:
@@ -68,8 +63,7 @@ def ended(call: Call, result: object) -> None:
     # On a device, the host might time only the launch of the kernels.
     on_host = thread.device is None if thread.learns else _is_on_host(model)
     facts = rows, shape[1] if len(shape) > 1 else 0, on_host and result is not RAISED
-    del thread.open[-1:]
-    thread.record(Returned(now := clock.monotonic(), thread.serial, *facts), channels)
+    thread.end(Returned(now := clock.monotonic(), thread.serial, *facts), channels)
     if result is RAISED:
         blame(FORWARD)
     elif now >= thread.next_poll:
@@ -80,10 +74,14 @@ def found_trainer(thread: Thread) -> None:
     """A backward pass begins within a module's call, so the forward pass was one within it."""
     model = thread.call[1]
     ended(thread.call, RAISED)
-    model.is_trainer, model.is_plain = True, False
+    model.is_trainer, model.is_usual = True, False
     if inner := model.first_inner:
         now, (model, shape, rows) = clock.monotonic(), inner
-        probes.record(Called(now, thread.serial, model.serial, True, model.module().training))
+        probes.record(
+            Called(
+                now, thread.serial, model.serial, True, getattr(model.module(), "training", False)
+            )
+        )
         probes.record(Returned(now, thread.serial, rows or model.rows(shape), timed=False))
 
 
@@ -99,7 +97,7 @@ def _look_closely(thread: Thread, module: Any, args: Args, kwargs: Kwargs) -> Ca
         model.on_call(model.module(), args, kwargs)
     shape, rows = models.size_of(args, kwargs) if model.has_weights else ((), None)
     is_plain = rows is None and model.axis == 0 and not getattr(first, "is_nested", False)
-    model.is_plain, model.layer_shape = is_plain and not model.on_call, ()
+    model.is_usual, model.layer_shape = is_plain and not model.on_call, ()
     return thread, model, shape, rows
 
 
@@ -120,11 +118,10 @@ def _began_within(thread: Thread, args: Args, kwargs: Kwargs) -> Call | None:
     if model.on_call:
         model.on_call(module, args, kwargs)
     model.is_open = True
-    thread.open.append(FORWARD)
     call = Called(
         clock.monotonic(), thread.serial, model.serial, is_grad_enabled(), outermost=False
     )
-    thread.record(call, channels)
+    thread.begin(FORWARD, call, channels)
     return thread, model, (), None
 
 
@@ -141,6 +138,7 @@ def _modules(probe: Probe, _: object) -> None:
     names = getattr(getattr(original, "__code__", None), "co_names", None)
     is_usual = names == ("_compiled_call_impl", "_call_impl")
     measured = probe.wrapper(skip_frame(call_module) if is_usual else original, began, ended)
+    note, finish = never_compiled(Thread.note), probe.guarded(ended)
 
     # Runs for every layer. It stands in for the original's frame, and so adds none to the stack.
     @functools.wraps(original)
@@ -148,9 +146,38 @@ def _modules(probe: Probe, _: object) -> None:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
         thread = local.thread
-        if thread.inside and not thread.curious and is_usual and self._compiled_call_impl is None:
+        if thread.curious or not is_usual or self._compiled_call_impl is not None:
+            return measured(self, *args, **kwargs)
+        if thread.inside:
             return self._call_impl(*args, **kwargs)
-        return measured(self, *args, **kwargs)
+        if not (
+            (thread.log and not thread.slot and args and type(args[0]) is Tensor)
+            and ((model := known.get(id(self))) and model.is_usual and not _get_tracing_state())
+            and (not args[0].is_nested and len(shape := args[0].shape) > 1)
+        ):
+            return measured(self, *args, **kwargs)
+        token, grad = (thread, model, shape, None), is_grad_enabled()
+        try:
+            thread.inside, thread.call = FORWARD, token
+            if grad and model.has_weights and thread.trained is None:
+                thread.trained = model
+            facts = (
+                model.serial,
+                grad,
+                getattr(model.module(), "training", False),
+                model.has_weights,
+            )
+            note(thread, Called(clock.monotonic(), thread.serial, *facts), _SLOT)
+            result = self._call_impl(*args, **kwargs)
+            if thread.call is token and (now := clock.monotonic()) < thread.next_poll:
+                note(thread, Returned(now, thread.serial, shape[0], shape[1]), 0)
+                thread.inside = thread.call = None
+                return result
+        except BaseException:
+            finish(token, RAISED)
+            raise
+        finish(token, result)
+        return result
 
     probe.replace(torch.nn.Module, "__call__", skip_frame(call))
     _tell_dynamo(original, call)

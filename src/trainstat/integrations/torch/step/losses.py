@@ -84,6 +84,7 @@ def _scaler(probe: Probe, module: Any) -> None:
         global scaler_is_used, _is_pending
         if result is not RAISED and scaler._scale is not None:
             scaler_is_used = _is_pending = True
+            local.thread.loss_is_root = False
             for tensor in result if isinstance(result, list | tuple) else [result]:
                 if node := getattr(tensor, "grad_fn", None):
                     node.metadata[_SCALE] = scaler._scale.to(tensor.device, non_blocking=True)
@@ -98,6 +99,7 @@ def _accelerate(probe: Probe, module: Any) -> None:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             return None
         local.thread.loss = loss  # Accelerate divides it among the accumulated batches
+        local.thread.loss_is_root = False
         return local.thread
 
     def after(thread: Thread, result: object) -> None:

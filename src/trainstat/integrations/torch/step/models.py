@@ -21,13 +21,19 @@ watched: set[int] = set()  # the serial numbers of those that are timed within o
 
 
 class Model:
+    __slots__ = (
+        *("serial", "module", "is_usual", "has_weights", "is_on_cpu", "axis", "is_new", "is_open"),
+        *("is_trainer", "on_call", "layer_shape", "first_inner", "_references"),
+    )
+
     def __init__(self, module: Any) -> None:
-        self.serial, self.module = next(serials), weakref.ref(module)
+        self.serial = next(serials)
+        self.module: Callable[[], Any] = weakref.ref(module)
         weight = next(module.parameters(), None)
         self.has_weights, self.is_on_cpu = weight is not None, weight is None or weight.is_cpu
         # The dimension of its input that has the samples; None until a call has shown it.
         self.axis: int | None = None if any(map(is_time_major, module.modules())) else 0
-        self.is_plain = False  # a call has shown that the next ones need no close look
+        self.is_usual = False  # a call has shown that the next ones need no close look
         self.is_new, self.is_open = True, False
         self.is_trainer = False  # it runs whole steps, so that its call is no forward pass
         self.on_call: Callable[..., None] | None = None

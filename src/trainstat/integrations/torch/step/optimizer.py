@@ -1,22 +1,26 @@
 """Optimiser steps, and the gradient norm that clipping computes."""
 
 import sys
+import weakref
 from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from trainstat.fold.events import Entered, Updated
+from trainstat.integrations.torch.patching.dynamo import never_compiled
 from trainstat.integrations.torch.patching.probe import Probe
 from trainstat.integrations.torch.patching.probes import channels, declare, is_traced, monitors
 from trainstat.integrations.torch.step import losses
 from trainstat.integrations.torch.step.by_hand import weights
 from trainstat.model.phases import COMPILE, OPTIMIZER
-from trainstat.runtime import clock
+from trainstat.runtime import clock, words
 from trainstat.tracking.threads import Thread, local, serial_of
 
 _STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # what every `step` runs within
+_SLOT = words.slot(OPTIMIZER)
 
 
 def forget_raised(thread: Thread, *, beginning: bool = False) -> None:
@@ -39,8 +43,7 @@ def _before(optimizer: Any) -> None:
         for monitor in () if thread.learns else monitors:
             monitor.trains()
         thread.stepping = 1
-        thread.open.append(OPTIMIZER)
-        thread.record(Entered(clock.monotonic(), thread.serial, OPTIMIZER), channels)
+        thread.begin(OPTIMIZER, Entered(clock.monotonic(), thread.serial, OPTIMIZER), channels)
 
 
 def _after(optimizer: Any) -> None:
@@ -52,18 +55,45 @@ def _after(optimizer: Any) -> None:
         return
     rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
     plain = rate if type(rate) is float else None
-    del thread.open[-1:]
-    thread.record(Updated(clock.monotonic(), thread.serial, serial_of(optimizer), plain), channels)
+    thread.end(Updated(clock.monotonic(), thread.serial, serial_of(optimizer), plain), channels)
     if rate is not plain:
         losses.measure("lr", rate)
     thread.stepping, thread.has_stepped, thread.is_between_steps = 0, True, bool(thread.device)
     weights.has_optimizer, weights.before = True, ()
+    thread.optimizer = weakref.ref(optimizer), serial_of(optimizer)
 
 
 @declare("optimiser steps", "torch.optim.optimizer")
 def _steps(probe: Probe, module: Any) -> None:
-    probe.on_removal(module.register_optimizer_step_pre_hook(probe.hook(_before)).remove)
-    probe.on_removal(module.register_optimizer_step_post_hook(probe.hook(_after)).remove)
+    before_closely, after_closely = probe.hook(_before), probe.hook(_after)
+
+    def before(optimizer: Any, args: object, kwargs: object) -> None:
+        if is_dynamo_compiling():
+            return
+        thread = local.thread
+        if thread.log and not (thread.slot or thread.has_stepped):
+            thread.stepping = 1
+            thread.note(Entered(clock.monotonic(), thread.serial, OPTIMIZER), _SLOT)
+        else:
+            before_closely(optimizer)
+
+    def after(optimizer: Any, args: object, kwargs: object) -> None:
+        if is_dynamo_compiling():
+            return
+        thread = local.thread
+        if (
+            (thread.log and thread.stepping == 1 and not thread.open)
+            and (thread.optimizer and thread.optimizer[0]() is optimizer)
+            and (groups := optimizer.param_groups)
+            and type(rate := groups[0].get("lr")) is float
+        ):
+            thread.note(Updated(clock.monotonic(), thread.serial, thread.optimizer[1], rate), 0)
+            thread.stepping, thread.has_stepped = 0, True
+        else:
+            after_closely(optimizer)
+
+    probe.on_removal(module.register_optimizer_step_pre_hook(never_compiled(before)).remove)
+    probe.on_removal(module.register_optimizer_step_post_hook(never_compiled(after)).remove)
 
 
 @declare("the gradient norm", "torch.nn.utils")

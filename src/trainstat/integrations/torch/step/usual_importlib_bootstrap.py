@@ -1,0 +1,89 @@
+"""The short way through a loader and a backward pass, for a step that is like the one before.
+
+After a step's arithmetic the caches are cold, and each object that a wrapper touches costs about a
+microsecond. So these touch few, and leave all else to `closely` and `finish`. `forward.py` and
+`optimizer.py` do the same. For this file's name, see `patching/like_importlib_bootstrap.py`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
+
+from trainstat.fold.events import Asked, Backward, BackwardEnded, Got
+from trainstat.integrations.torch.patching.dynamo import never_compiled, skip_frame
+from trainstat.integrations.torch.patching.probe import EXHAUSTED, RAISED, After
+from trainstat.model.phases import BACKWARD, DATA
+from trainstat.runtime import clock, process, words
+from trainstat.tracking.threads import Thread, local
+
+_DATA, _BACKWARD = words.slot(DATA), words.slot(BACKWARD)
+
+
+def drawing(original: Any, closely: Any, finish: After) -> Callable[..., Any]:
+    note = never_compiled(Thread.note)
+
+    @functools.wraps(original)
+    def draw(self: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(self)
+        thread, iteration = local.thread, getattr(self, "_trainstat_epoch", None)
+        if thread.slot or not (thread.log and iteration and iteration.is_usual):
+            return closely(self)
+        try:
+            thread.inside = DATA
+            note(thread, Asked(clock.monotonic(), thread.serial, iteration.epoch), _DATA)
+            batch = original(self)
+            first = batch[0] if type(batch) is list and batch else None
+            if type(first) is Tensor and (shape := first.shape):
+                note(thread, Got(clock.monotonic(), thread.serial, iteration.epoch, shape[0]), 0)
+                thread.inside = None
+                return batch
+        except BaseException as error:
+            has_run_out = isinstance(error, StopIteration)
+            finish((thread, None, iteration), EXHAUSTED if has_run_out else RAISED)
+            raise
+        finish((thread, None, iteration), batch)
+        return batch
+
+    return skip_frame(draw)
+
+
+def differentiating(original: Any, closely: Any, finish: After) -> Callable[..., Any]:
+    note = never_compiled(Thread.note)
+
+    @functools.wraps(original)
+    def run(roots: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(roots, *args, **kwargs)
+        thread, loss = local.thread, None
+        try:
+            if (
+                (thread.log and thread.has_stepped and thread.loss_is_root and not thread.slot)
+                and (kwargs["accumulate_grad"] and len(roots) == 1)
+                and (type(root := roots[0]) is Tensor and root.is_cpu and not root.ndim)
+                and not (_len_torch_dispatch_stack() or _get_tracing_state())
+            ):
+                loss = root.item()
+        except Exception as error:  # noqa: BLE001 (a close look will say what is wrong)
+            process.raise_if_from_signal_handler(error)
+        if type(loss) is not float:
+            return closely(roots, *args, **kwargs)
+        try:
+            thread.inside, thread.has_stepped, thread.trained = BACKWARD, False, None
+            note(thread, Backward(clock.monotonic(), thread.serial, loss), _BACKWARD)
+            result = original(roots, *args, **kwargs)
+            if (now := clock.monotonic()) < thread.next_poll:
+                note(thread, BackwardEnded(now, thread.serial), 0)
+                thread.inside = None
+                return result
+        except BaseException:
+            finish((thread, None, None, True), RAISED)
+            raise
+        finish((thread, None, None, True), result)
+        return result
+
+    return skip_frame(run)
