@@ -36,7 +36,7 @@ test-lowest-torch:
 	$(PYTHON) -m venv --clear .venv-torch
 	.venv-torch/bin/pip install -q "pip>=25.1"
 	.venv-torch/bin/pip install -q -e . --group test "numpy<2" $(shell grep -oE 'torch>=[0-9.]+' pyproject.toml | tr '>' =)
-	.venv-torch/bin/pytest $(addprefix tests/integrations/,test_automatic.py test_unchanged.py torch/test_finder.py) -k "core or test_finder" $(ARGS)
+	.venv-torch/bin/pytest $(addprefix tests/integrations/,test_automatic.py test_unchanged.py torch/test_finder.py torch/test_usual_steps.py) -k "core or test_finder or test_usual" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -16,7 +16,8 @@ def test_core_pickles_signatures_warnings_scripts_and_lifetimes_are_the_same(tmp
         return json.loads((tmp_path / "seen.json").read_text())
 
     measured, bare = seen(*RUN), seen()
-    assert {"torch:save", "torch.nn:Module.__call__"} <= bare["functions"].keys()
+    assert {"torch:save", "torch.nn:Module.__call__"} <= {*bare["pickled"]}
+    assert {*bare.pop("pickled")} <= {*measured["pickled"]}
     assert len(bare["warnings"]["a module"]) == 6
     assert all(bare["freed"].values())
     for kind in bare:

@@ -29,9 +29,9 @@ class Thread:
 
     __slots__ = (
         *("serial", "word", "slot", "log", "inside", "curious", "call", "trained", "next_poll"),
-        *("has_stepped", "loss_is_root", "stepping", "optimizer", "open", "offset", "ident"),
+        *("is_usual", "has_stepped", "loss_is_root", "stepping", "optimizer", "open", "offset"),
         *("native_id", "sample", "waits", "learns", "pretends", "device", "loss", "microbatches"),
-        *("is_between_steps", "channel"),
+        *("is_between_steps", "channel", "ident"),
     )
 
     def __init__(self) -> None:
@@ -40,7 +40,8 @@ class Thread:
         self.ident, self.native_id = threading.get_ident(), threading.get_native_id()
         self.slot = 0  # in its word, of the innermost open phase
         self.open: list[int] = []  # the slots to go back to
-        # The one log that `note` writes to, and its items, for as long as steps may be usual.
+        self.is_usual = False  # wrappers may take the short way, which ends with `note`
+        # The one log that `note` writes to, and its items.
         self.channel: Any = None
         self.log: Any = None
         self.next_poll = 0.0
@@ -67,11 +68,10 @@ class Thread:
     def note(self, event: Event, slot: int) -> None:
         """`record`, for a usual step: one log, no device to sample, and no phase around it."""
         self.word[slot], self.slot, log = event.time, slot, self.log
-        if log:
-            log.append(event)
-            if len(log) > MAX_EVENTS:
-                with suppress(MemoryError, RecursionError):
-                    self.channel.fold()
+        log.append(event)
+        if len(log) > MAX_EVENTS:
+            with suppress(MemoryError, RecursionError):
+                self.channel.fold()
 
     def record(self, event: Event, channels: Iterable[Channel], slot: int | None = None) -> None:
         """Record progress. With a slot, that phase is now the innermost."""

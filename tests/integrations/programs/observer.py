@@ -36,14 +36,16 @@ def wrapped():
                     yield name, prefix + key
 
 
-def looks(module, path):
-    function = operator.attrgetter(path)(importlib.import_module(module))
-    try:
-        pickles = pickle.loads(pickle.dumps(function)) is function
-    except (pickle.PicklingError, AttributeError):
-        pickles = False
+def looks(function):
     is_python = type(inspect.unwrap(function)) is FunctionType
-    return pickles, is_python and [*inspect.signature(function).parameters], function.__doc__
+    return is_python and [*inspect.signature(function).parameters], function.__doc__
+
+
+def pickles(function):
+    try:
+        return pickle.loads(pickle.dumps(function)) is function
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
 
 
 def warned(action):
@@ -115,8 +117,13 @@ if not listed.exists():
     listed.write_text(json.dumps([*wrapped()]))
 model = Warns(3, 1)
 x, fresh = (torch.ones(2, 3, requires_grad=True) for _ in range(2))
+functions = {
+    f"{module}:{path}": operator.attrgetter(path)(importlib.import_module(module))
+    for module, path in json.loads(listed.read_text())
+}
 seen = {
-    "functions": {f"{m}:{path}": looks(m, path) for m, path in json.loads(listed.read_text())},
+    "functions": {name: looks(function) for name, function in functions.items()},
+    "pickled": [name for name, function in functions.items() if pickles(function)],
     "warnings": {
         "a module": warned(lambda: model(x).sum().backward()),
         "a layer": warned(lambda: nn.Sequential(model)(x)),

@@ -94,7 +94,7 @@ def test_a_usual_step_that_raises_leaves_no_phase_open(parts, failing, warnings)
     names = ["data", "forward", "backward", "optimizer"]
     expected = {p: SECONDS[p] * (7 + (names.index(p) < names.index(failing))) for p in names}
     assert (phases(), blamed, warnings()) == (expected | {"other": SECONDS["other"]}, failing, [])
-    assert (local.thread.slot, local.thread.log is None) == (0, False)
+    assert (local.thread.slot, local.thread.is_usual) == (0, True)
 
 
 def test_a_step_loop_gets_its_data_wait_from_the_probes(parts):

@@ -79,7 +79,7 @@ def _pipeline(probe: Probe, module: Any) -> None:
         schedule, thread = args[0], local.thread
         stage = schedule._stages[0] if hasattr(schedule, "_stages") else schedule._stage
         _shared["pipeline"], thread.microbatches = stage.group_size, schedule._n_microbatches
-        thread.log = None
+        thread.is_usual = False
         return thread
 
     def ended(thread: Thread, result: object) -> None:

@@ -87,14 +87,13 @@ def declare(subject: str, module: str) -> Callable[[Callable[[Probe, Any], None]
 def forget_learner() -> None:
     """So that the next backward pass is looked at closely, as a first one is."""
     for thread in [*living.values()]:
-        thread.learns, thread.device, thread.log, thread.channel = False, None, None, None
+        thread.learns, thread.device, thread.is_usual = False, None, False
 
 
 def allow_usual_steps(thread: Thread, *, allowed: bool) -> None:
-    allowed = (
-        allowed and len(channels) == 1 and not any(each.has_failed for each in _probes.values())
-    )
-    thread.channel, thread.log = (channels[0], channels[0].items) if allowed else (None, None)
+    thread.is_usual = False
+    if allowed and len(channels) == 1 and not any(each.has_failed for each in _probes.values()):
+        thread.channel, thread.log, thread.is_usual = channels[0], channels[0].items, True
 
 
 def attach(monitor: Any) -> None:
@@ -117,7 +116,7 @@ def detach(monitor: Any) -> None:
 
 def _complain(message: str) -> None:
     for thread in [*living.values()]:
-        thread.log = None
+        thread.is_usual = False
     for monitor in monitors:
         monitor.store.faults.report("integration", message)
 
@@ -133,7 +132,7 @@ def _recover() -> None:
 def _forget_in_child() -> None:
     monitors.clear()
     channels.clear()
-    local.thread.sample = local.thread.log = None
+    local.thread.sample, local.thread.is_usual = None, False
     _recover()
 
 

@@ -85,7 +85,7 @@ def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -
         return None  # a pass within a pass is a part of it, on whichever thread
     thread.pretends = probes.is_traced() or (isinstance(root, Tensor) and probes.is_imaginary(root))
     if thread.pretends:
-        thread.has_stepped, thread.log = False, None
+        thread.has_stepped = thread.is_usual = False
         return None
     if thread.stepping:
         optimizer.forget_raised(thread)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _get_tracing_state
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from trainstat.fold.events import Called, Returned, Samples
@@ -151,9 +151,10 @@ def _modules(probe: Probe, _: object) -> None:
         if thread.inside:
             return self._call_impl(*args, **kwargs)
         if not (
-            (thread.log and not thread.slot and args and type(args[0]) is Tensor)
+            (thread.is_usual and not thread.slot and args and type(args[0]) is Tensor)
             and ((model := known.get(id(self))) and model.is_usual and not _get_tracing_state())
-            and (not args[0].is_nested and len(shape := args[0].shape) > 1)
+            and not (_len_torch_dispatch_stack() or _are_functorch_transforms_active())
+            and (not (args[0].is_nested or args[0].is_meta) and len(shape := args[0].shape) > 1)
         ):
             return measured(self, *args, **kwargs)
         token, grad = (thread, model, shape, None), is_grad_enabled()
@@ -169,7 +170,8 @@ def _modules(probe: Probe, _: object) -> None:
             )
             note(thread, Called(clock.monotonic(), thread.serial, *facts), _SLOT)
             result = self._call_impl(*args, **kwargs)
-            if thread.call is token and (now := clock.monotonic()) < thread.next_poll:
+            now = clock.monotonic()
+            if thread.call is token and now < thread.next_poll and not thread.open:
                 note(thread, Returned(now, thread.serial, shape[0], shape[1]), 0)
                 thread.inside = thread.call = None
                 return result

@@ -71,7 +71,7 @@ def _steps(probe: Probe, module: Any) -> None:
         if is_dynamo_compiling():
             return
         thread = local.thread
-        if thread.log and not (thread.slot or thread.has_stepped):
+        if thread.is_usual and not (thread.slot or _len_torch_dispatch_stack()):
             thread.stepping = 1
             thread.note(Entered(clock.monotonic(), thread.serial, OPTIMIZER), _SLOT)
         else:
@@ -82,7 +82,7 @@ def _steps(probe: Probe, module: Any) -> None:
             return
         thread = local.thread
         if (
-            (thread.log and thread.stepping == 1 and not thread.open)
+            (thread.is_usual and thread.stepping == 1 and not thread.open)
             and (thread.optimizer and thread.optimizer[0]() is optimizer)
             and (groups := optimizer.param_groups)
             and type(rate := groups[0].get("lr")) is float

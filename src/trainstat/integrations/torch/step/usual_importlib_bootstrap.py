@@ -31,15 +31,16 @@ def drawing(original: Any, closely: Any, finish: After) -> Callable[..., Any]:
         if is_dynamo_compiling():
             return original(self)
         thread, iteration = local.thread, getattr(self, "_trainstat_epoch", None)
-        if thread.slot or not (thread.log and iteration and iteration.is_usual):
+        if thread.slot or not (thread.is_usual and iteration and iteration.is_usual):
             return closely(self)
         try:
             thread.inside = DATA
             note(thread, Asked(clock.monotonic(), thread.serial, iteration.epoch), _DATA)
             batch = original(self)
             first = batch[0] if type(batch) is list and batch else None
-            if type(first) is Tensor and (shape := first.shape):
-                note(thread, Got(clock.monotonic(), thread.serial, iteration.epoch, shape[0]), 0)
+            if type(first) is Tensor and not (thread.open or first.is_nested) and first.shape:
+                rows = first.shape[0]
+                note(thread, Got(clock.monotonic(), thread.serial, iteration.epoch, rows), 0)
                 thread.inside = None
                 return batch
         except BaseException as error:
@@ -62,7 +63,7 @@ def differentiating(original: Any, closely: Any, finish: After) -> Callable[...,
         thread, loss = local.thread, None
         try:
             if (
-                (thread.log and thread.has_stepped and thread.loss_is_root and not thread.slot)
+                (thread.is_usual and thread.has_stepped and thread.loss_is_root and not thread.slot)
                 and (kwargs["accumulate_grad"] and len(roots) == 1)
                 and (type(root := roots[0]) is Tensor and root.is_cpu and not root.ndim)
                 and not (_len_torch_dispatch_stack() or _get_tracing_state())
@@ -76,7 +77,7 @@ def differentiating(original: Any, closely: Any, finish: After) -> Callable[...,
             thread.inside, thread.has_stepped, thread.trained = BACKWARD, False, None
             note(thread, Backward(clock.monotonic(), thread.serial, loss), _BACKWARD)
             result = original(roots, *args, **kwargs)
-            if (now := clock.monotonic()) < thread.next_poll:
+            if (now := clock.monotonic()) < thread.next_poll and not thread.open:
                 note(thread, BackwardEnded(now, thread.serial), 0)
                 thread.inside = None
                 return result
