@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from trainstat.fold.events import Asked, Closed, Epoch, Got, Left, Watching
 from trainstat.model.phases import DATA
-from trainstat.runtime import clock
+from trainstat.runtime import clock, words
 from trainstat.store.store import Store
 from trainstat.tracking import accelerate, threads
 from trainstat.tracking.batch_size import BatchSize
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 # Whoever reads both of these from a loader is building another one like it.
 _COPIED_TO_REBUILD = frozenset({"collate_fn", "worker_init_fn"})
+_DATA = words.slot(DATA)
 
 
 def track(
@@ -160,7 +161,8 @@ class _Batches:
         if log is not self._log and not self._open(log):
             return next(self._source)
         epoch, serial = self._epoch, thread.serial
-        thread.begin(DATA, Asked(clock.monotonic(), serial, epoch), log.channels)
+        thread.open.append(thread.slot)  # `begin` and `end`, without their calls
+        thread.record(Asked(clock.monotonic(), serial, epoch), log.channels, _DATA)
         inside, thread.inside = thread.inside, DATA
         try:
             batch = next(self._source)
@@ -173,7 +175,8 @@ class _Batches:
             raise
         finally:
             thread.inside = inside
-        thread.end(Got(now := clock.monotonic(), serial, epoch, samples, tokens), log.channels)
+        got = Got(now := clock.monotonic(), serial, epoch, samples, tokens)
+        thread.record(got, log.channels, thread.open.pop() if thread.open else 0)
         if now >= thread.next_poll:
             thread.poll(now)
         return batch
