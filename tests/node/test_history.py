@@ -104,7 +104,7 @@ def test_a_restart_is_a_new_run_and_the_old_one_stays(clock):
     old.train(4)
     for rank in old.ranks:
         rank.ends("signal", "SIGSEGV")
-    assert old.stall(2) == {("crash", "0", "other")}
+    assert old.stall(2) == {("crash", "0", None)}
     new = MadeUp(clock, history=old.history)
     new.ranks[1:] = old.ranks[1:]  # they linger
     assert new.stall(4) == set()

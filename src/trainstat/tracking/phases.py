@@ -24,6 +24,9 @@ class Phase:
     def __init__(self, store: Store, name: str) -> None:
         self._store, self._name, self._slot = store, name, words.slot(name)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Phase.__init__(self, state["_store"], state["_name"])  # each process has its own slots
+
     def __enter__(self) -> None:
         thread, name, log = local.thread, self._name, self._store.parts[Log]
         thread.open.append(thread.slot)
