@@ -18,6 +18,7 @@ from trainstat.runtime.descriptors import Descriptor
 _SLOTS, _NAME_BYTES, _THREADS = 64, 128, 128
 _WORD_BYTES, _FIRST = 8 * _SLOTS, _SLOTS * _NAME_BYTES  # the phases' names come before the words
 _NAME = "trainstat-words"
+_CLOEXEC_AND_SEALING, _ADD_SEALS, _SHRINK_AND_GROW = 3, 1033, 6  # as Linux numbers them
 
 names = [""] * _SLOTS  # the first slot is for the time when no phase is open
 _slots: dict[str, int] = {}
@@ -59,14 +60,15 @@ def share() -> None:
     """Move the words to where the node's server can read them, if the system has such a place."""
     global _memory, shared
     if shared is None and sys.platform == "linux":
-        with suppress(OSError, ImportError, AttributeError):  # not every build of Python has these
+        with suppress(OSError, ValueError, ImportError, AttributeError):  # an old libc, say
             import ctypes
             import fcntl
             import mmap
 
-            file = Descriptor(os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+            # conda builds Python against headers too old for `os.memfd_create` and its flags.
+            file = Descriptor(ctypes.CDLL(None).memfd_create(_NAME.encode(), _CLOEXEC_AND_SEALING))
             os.write(file.fileno(), _memory)
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            fcntl.fcntl(file, _ADD_SEALS, _SHRINK_AND_GROW)
             _memory, shared = mmap.mmap(file.fileno(), len(_memory)), file
             # Never freed, which would close a descriptor that may be the job's by then.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(_memory))
