@@ -56,7 +56,7 @@ def fresh(folder: Path, *kinds: str):
         for kind in kinds:
             port = None if kind == "bare" else free_port()
             run = [sys.executable, "-m", "trainstat", "run", "--"] * (kind in ("run", RELEASE))
-            variables = {"TRAINSTAT_PORT": str(port), "TRAINSTAT_LINGER": "0"} if port else {}
+            variables = {"TRAINSTAT_PORT": str(port)} if port else {}
             variables |= {"PYTHONPATH": str(folder / "src")} if kind == RELEASE else {}
             orders = stack.enter_context(side(folder, [*run, sys.executable], kind, **variables))
             sides[kind] = orders, port

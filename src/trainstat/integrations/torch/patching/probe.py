@@ -39,7 +39,7 @@ class Probe:
         complain: Callable[[str], None],
         recover: Callable[[], None],
     ) -> None:
-        self.on = self.has_failed = False
+        self.on = False
         self._subject, self._module, self._install = subject, module, install
         self._complain = complain
         self._recover = recover  # closes the phases that an interrupted probe has left open
@@ -48,7 +48,7 @@ class Probe:
         self.absorb: Callable[[BaseException], Any] = self._fail_unless_passing
 
     def turn_on(self) -> None:
-        self.on, self.has_failed = True, False
+        self.on = True
         if not (self._awaited or self._installed):
             self._awaited = True
             when_imported(self._module, self._imported)
@@ -63,7 +63,7 @@ class Probe:
 
     def fail(self, error: Exception) -> None:
         if self.on:
-            self.on, self.has_failed = False, True
+            self.on = False
             self._complain(
                 f"cannot measure {self._subject} with torch {torch.__version__}: {error!r}. "
                 "The job goes on; a newer trainstat may know this version"

@@ -92,7 +92,7 @@ def forget_learner() -> None:
 
 def allow_usual_steps(thread: Thread, *, allowed: bool) -> None:
     thread.is_usual = False
-    if allowed and len(channels) == 1 and not any(each.has_failed for each in _probes.values()):
+    if allowed and len(channels) == 1 and all(probe.on for probe in _probes.values()):
         thread.channel, thread.log, thread.is_usual = channels[0], channels[0].items, True
 
 

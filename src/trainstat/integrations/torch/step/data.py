@@ -10,13 +10,11 @@ from trainstat.integrations.torch.patching.dynamo import skip_frame
 from trainstat.integrations.torch.patching.probe import EXHAUSTED, RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import channels, declare, record
 from trainstat.integrations.torch.step import optimizer
-from trainstat.integrations.torch.step.usual_importlib_bootstrap import drawing
+from trainstat.integrations.torch.step.usual_importlib_bootstrap import ITERATION, drawing
 from trainstat.model.phases import COMPILE, DATA
 from trainstat.runtime import clock, process
 from trainstat.tracking.batch_size import BatchSize
 from trainstat.tracking.threads import local, serial_of, serials
-
-_ATTRIBUTE = "_trainstat_epoch"
 
 
 class _Iteration:
@@ -64,8 +62,8 @@ def _asked(args: Args, kwargs: Kwargs) -> Any:
         return None
     if thread.stepping:
         optimizer.forget_raised(thread)
-    if not (iteration := attributes.get(_ATTRIBUTE)):  # a subclass of DataLoader made the iterator
-        iteration = attributes[_ATTRIBUTE] = _Iteration(None)
+    if not (iteration := attributes.get(ITERATION)):  # a subclass of DataLoader made the iterator
+        iteration = attributes[ITERATION] = _Iteration(None)
     thread.begin(DATA, Asked(clock.monotonic(), thread.serial, iteration.epoch), channels)
     thread.inside, iteration.is_open = DATA, True
     return thread, inside, iteration
@@ -93,7 +91,7 @@ def _loaders(probe: Probe, module: Any) -> None:
         waited(token, iterator)
         *_, loader, began = token
         if iterator is not RAISED:  # with persistent workers, it is the same one every epoch
-            setattr(iterator, _ATTRIBUTE, _Iteration(loader, clock.monotonic() - began))
+            setattr(iterator, ITERATION, _Iteration(loader, clock.monotonic() - began))
 
     probe.wrap(module, "DataLoader.__iter__", waiting, made)
     original = (kind := module._BaseDataLoaderIter).__next__
@@ -108,7 +106,7 @@ def _accelerate(probe: Probe, module: Any) -> None:
     class Batches:
         def __init__(self, loader: object, source: Iterator[Any]) -> None:
             self._source = source
-            setattr(self, _ATTRIBUTE, _Iteration(getattr(loader, "base_dataloader", loader)))
+            setattr(self, ITERATION, _Iteration(getattr(loader, "base_dataloader", loader)))
 
         def __iter__(self) -> Iterator[Any]:
             return self

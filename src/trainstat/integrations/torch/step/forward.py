@@ -136,8 +136,8 @@ def _modules(probe: Probe, _: object) -> None:
 
     # All that PyTorch's own `__call__` does is to choose one of these two.
     names = getattr(getattr(original, "__code__", None), "co_names", None)
-    is_usual = names == ("_compiled_call_impl", "_call_impl")
-    measured = probe.wrapper(skip_frame(call_module) if is_usual else original, began, ended)
+    only_chooses = names == ("_compiled_call_impl", "_call_impl")
+    measured = probe.wrapper(skip_frame(call_module) if only_chooses else original, began, ended)
     note, finish = never_compiled(Thread.note), probe.guarded(ended)
 
     # Runs for every layer. It stands in for the original's frame, and so adds none to the stack.
@@ -146,7 +146,7 @@ def _modules(probe: Probe, _: object) -> None:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
         thread = local.thread
-        if thread.curious or not is_usual or self._compiled_call_impl is not None:
+        if thread.curious or not only_chooses or self._compiled_call_impl is not None:
             return measured(self, *args, **kwargs)
         if thread.inside:
             return self._call_impl(*args, **kwargs)

@@ -43,7 +43,7 @@ def _before(optimizer: Any) -> None:
         for monitor in () if thread.learns else monitors:
             monitor.trains()
         thread.stepping = 1
-        thread.begin(OPTIMIZER, Entered(clock.monotonic(), thread.serial, OPTIMIZER), channels)
+        thread.enter(OPTIMIZER, channels)
 
 
 def _after(optimizer: Any) -> None:
@@ -55,12 +55,13 @@ def _after(optimizer: Any) -> None:
         return
     rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
     plain = rate if type(rate) is float else None
-    thread.end(Updated(clock.monotonic(), thread.serial, serial_of(optimizer), plain), channels)
+    serial = serial_of(optimizer)
+    thread.end(Updated(clock.monotonic(), thread.serial, serial, plain), channels)
     if rate is not plain:
         losses.measure("lr", rate)
     thread.stepping, thread.has_stepped, thread.is_between_steps = 0, True, bool(thread.device)
     weights.has_optimizer, weights.before = True, ()
-    thread.optimizer = weakref.ref(optimizer), serial_of(optimizer)
+    thread.optimizer = weakref.ref(optimizer), serial
 
 
 @declare("optimiser steps", "torch.optim.optimizer")

@@ -20,6 +20,7 @@ from trainstat.model.phases import BACKWARD, DATA
 from trainstat.runtime import clock, process, words
 from trainstat.tracking.threads import Thread, local
 
+ITERATION = "_trainstat_epoch"  # the attribute in which an iterator keeps its own
 _DATA, _BACKWARD = words.slot(DATA), words.slot(BACKWARD)
 
 
@@ -30,17 +31,17 @@ def drawing(original: Any, closely: Any, finish: After) -> Callable[..., Any]:
     def draw(self: Any) -> Any:
         if is_dynamo_compiling():
             return original(self)
-        thread, iteration = local.thread, getattr(self, "_trainstat_epoch", None)
+        thread, iteration = local.thread, getattr(self, ITERATION, None)
         if thread.slot or not (thread.is_usual and iteration and iteration.is_usual):
             return closely(self)
         try:
             thread.inside = DATA
             note(thread, Asked(clock.monotonic(), thread.serial, iteration.epoch), _DATA)
             batch = original(self)
-            first = batch[0] if type(batch) is list and batch else None
-            if type(first) is Tensor and not (thread.open or first.is_nested) and first.shape:
-                rows = first.shape[0]
-                note(thread, Got(clock.monotonic(), thread.serial, iteration.epoch, rows), 0)
+            first: Any = batch[0] if type(batch) is list and batch else None
+            is_plain = type(first) is Tensor and not (thread.open or first.is_nested)
+            if is_plain and (shape := first.shape):
+                note(thread, Got(clock.monotonic(), thread.serial, iteration.epoch, shape[0]), 0)
                 thread.inside = None
                 return batch
         except BaseException as error:
