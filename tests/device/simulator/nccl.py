@@ -110,7 +110,7 @@ def _compute(name, given, group):
                 whole = inputs[group.rank] if len(inputs) > len(outputs) else None
                 source = source.chunk(group.size)[group.rank] if whole is None else whole
             if source.numel() == output.numel():
-                output.data.copy_(source.view(output.shape))
+                output.data[...] = source.view(output.shape)
         if "recv" in name:
             output.data.zero_()
         elif "reduce_op" in given and given["reduce_op"].op() == int(c10d.ReduceOp.SUM):

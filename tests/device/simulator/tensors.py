@@ -24,6 +24,8 @@ _library, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("ate
 # The host needs their results, or the sizes of them.
 _BLOCKING = {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select"}
 _BLOCKING |= {"_unique2", "bincount", "allclose"}
+# `Parameter` needs a result of `detach` that Python has not seen. The rest is for speed.
+_UNSEEN = {"detach", "alias", "view", "t", "as_strided", "expand"}
 unseen = functools.partial(torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(_KEY))
 
 
@@ -33,7 +35,8 @@ def watch_this_thread():
 
 def is_compiling():
     """The compiler sees the tensors as they are, on the CPU."""
-    return bool(CompileContext.try_get() or TracingContext.try_get())
+    is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return bool(is_faking or CompileContext.try_get() or TracingContext.try_get())
 
 
 def never_compiled(function):
@@ -73,8 +76,15 @@ def on_device(tensor):
     return isinstance(place(tensor), Queue) and not is_compiling()
 
 
+@functools.cache
+def _operator(name):
+    name, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, name), overload or "default")
+
+
 @never_compiled
-def _kernel(operator, *args, **kwargs):
+def _kernel(name, /, *args, **kwargs):
+    operator = _operator(name)
     with unseen(), torch._C.DisableTorchFunction():
         if is_compiling():
             return operator(*args, **kwargs)
@@ -101,7 +111,7 @@ def _compute_again_at_replay(outputs, compute):
     def node(_):
         with unseen():
             for output, value in zip(outputs, flat([compute()]), strict=False):
-                output.data.copy_(value)
+                _Base.copy_(output.data, value)
 
     if thread.stream.capture:
         thread.stream.capture.append(node)
@@ -209,10 +219,11 @@ def _property(name, value):
 
 
 def install():
-    _library.fallback(_kernel, KEY)
-    # `Parameter` needs a result of `detach` that Python has not seen. The rest is for speed.
-    for view in ("detach", "alias", "view", "t", "as_strided", "expand"):
-        _aten.impl(view, torch.library.fallthrough_kernel, KEY)
+    # A fallback in Python would be shorter, but PyTorch cannot call one under a dispatch mode.
+    _library.fallback(torch.library.fallthrough_kernel, KEY)
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::") and name[6:] not in _UNSEEN:
+            _aten.m.impl(name, KEY, functools.partial(_kernel, name[6:]), False)
     watch_this_thread()
     torch._C._nn._parse_to = _parse
     torch.tensor, torch.as_tensor = _from_data(torch.tensor), _from_data(torch.as_tensor)
