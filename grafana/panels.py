@@ -23,6 +23,7 @@ _PHASES = {
     "forward": "light-green",
     "backward": "green",
     "optimizer": "dark-green",
+    "cuda_graph": "semi-dark-green",
     "data": "red",
     "communication": "orange",
     "checkpoint": "purple",

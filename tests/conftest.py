@@ -23,7 +23,8 @@ for _number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
 
 
 # Everything in these is `full`, and may import what `make test` does not install.
-_FULL = ("deploy", "grafana", "integrations", "outputs/page", "test_packaging.py", "test_soak.py")
+_FULL = ("deploy", "device", "grafana", "integrations", "outputs/page")
+_FULL += ("test_packaging.py", "test_soak.py")
 
 
 def _is_full(path):

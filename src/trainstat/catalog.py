@@ -110,7 +110,9 @@ ACTIVE = _gauge("training_active", "1 while the loop is running, 0 once it has e
 LAST_STEP = _gauge("training_last_step_timestamp_seconds", "Unix time at which the latest step ended.")
 EPOCH_DURATION = _histogram("training_epoch_duration_seconds", "Duration of completed epochs.", _EPOCHS)
 STEP_DURATION = _histogram("training_step_duration_seconds", "Duration of steps, data wait included.", _STEPS)
-FORWARD_DURATION = _histogram("training_forward_duration_seconds", "Duration of this rank's own forward passes; sampled on a GPU.", _STEPS)
+FORWARD_DURATION = _histogram("training_forward_duration_seconds", "Duration of this rank's own forward passes, on its GPU if it has one.", _STEPS)
+DEVICE_STEP_DURATION = _histogram("training_device_step_duration_seconds", "Duration of the steps that the GPU has finished, by its clock.", _STEPS)
+DEVICE_DATA_WAIT = _counter("training_device_data_wait_seconds", "Time for which the GPU was idle while the loop waited for its next batch.")
 COLLECTIVE_SEQUENCE = _gauge("training_collective_sequence", "Collectives that the rank has entered in the default process group, sends and receives included.")
 SCALAR = _gauge("training_scalar", "The latest logged value; absent while that is not finite.", ("name", "key"))
 NONFINITE = _counter("training_nonfinite", "Logged values that were NaN or infinite.", ("name", "key"))
@@ -119,8 +121,10 @@ PLANNED_STEPS = _gauge("training_planned_steps", "The global step at which the j
 RANKS_PER_SAMPLE = _gauge("training_ranks_per_sample", "Ranks that are handed the same samples as this one, itself included; absent unless stated.", ())
 
 PHASE_SECONDS = _counter("rank_phase_seconds", "The training thread's wall time by phase. The phases add up to the rank's life.", ("phase",))
-DEVICE_PHASE = _gauge("rank_device_phase_seconds", "A phase's time per step on the GPU, from the latest sampled step.", ("phase",))
+DEVICE_PHASE = _gauge("rank_device_phase_seconds", "A phase's time per step on the GPU, from one update of the weights to the next.", ("phase",))
 LAST_PROGRESS = _gauge("rank_last_progress_timestamp_seconds", "Unix time of the latest step, batch or change of phase.", ())
+DEVICE_SECONDS = _counter("rank_device_seconds", "The GPU's wall time by the phase whose work it is at. The phases add up to the rank's life.", ("phase",))
+DEVICE_PROGRESS = _gauge("rank_device_last_progress_timestamp_seconds", "Unix time at which the GPU last finished a phase; absent while it cannot be asked.", ())
 PENDING_COLLECTIVES = _gauge("rank_pending_collectives", "Collectives, sends and receives that the rank has entered and that have not completed.", ())
 DEVICE_INFO = _gauge("rank_device_info", "Always 1; `uuid` is dcgm-exporter's `UUID` for a GPU that the rank uses.", ("device", "uuid"))
 RANK_INFO = _gauge("rank_info", "Always 1; the labels describe the process.", ("host", "world_size", "version"))
@@ -154,3 +158,6 @@ ERROR_KINDS = {
 SERVER_ERROR_KINDS = {
     "snapshot": "A file in the node directory was truncated, oversized, foreign or too new.",
 }
+
+# Where a rank has a GPU, these tell where its time goes, in place of the host's.
+ON_DEVICE = {STEP_DURATION: DEVICE_STEP_DURATION, DATA_WAIT: DEVICE_DATA_WAIT, PHASE_SECONDS: DEVICE_SECONDS, LAST_PROGRESS: DEVICE_PROGRESS}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from trainstat import catalog
 from trainstat.fold import events as e
 from trainstat.fold.state import State
-from trainstat.fold.totals import Totals
+from trainstat.fold.totals import Ledger, Totals
 from trainstat.model.values import Labelled
 
 MODEL, OTHER_MODEL, OPTIMIZER, OTHER_OPTIMIZER = 101, 102, 201, 202
@@ -82,7 +82,7 @@ class Script:
 
     def read(self, cuts=(), final=True):
         events = [*self.events, *[e.Settled(self.time, self.thread, True)] * final]
-        totals = Totals(State.at_birth(0.0))
+        totals = Totals(Ledger(State.at_birth(0.0)))
         for start, end in itertools.pairwise([0, *sorted(cuts), None]):
             totals = totals.fold(events[start:end])
         return Result(totals.fold([e.Read(self.time, 0)]))
@@ -90,7 +90,7 @@ class Script:
 
 class Result:
     def __init__(self, totals):
-        self.state, self.values = totals.state, totals.values()
+        self.state, self.values = totals.host.state, totals.values()
 
     def get(self, metric, name="train"):
         return self.values.get(name, {}).get(metric)

@@ -60,7 +60,7 @@ def find(job: Job) -> Iterator[Finding]:
     if (first := first_to_end(job)) is None or was_cancelled(job, first):
         return
     how = first.ending
-    peers = [trail for trail in job.trails if trail.ending.by_peer]
+    peers = [t for t in job.trails if t.ending.by_peer or (t is not first and _was_aborted(t))]
     if was_stopped(first) and _is_still_awaited(job, first):
         said = f"Rank {first.rank} {words.ending(how)}, but the job «goes|went» on."
         advice = "Find out what stopped it, and start the job again."
@@ -105,6 +105,11 @@ def _evidence(trail: Trail) -> tuple[str | None, str]:
     text += words.where(trace.phase, trace).removeprefix(",")
     message = f": {trace.message.splitlines()[0].rstrip('.')}" if trace.message else ""
     return trace.phase, text + message
+
+
+def _was_aborted(trail: Trail) -> bool:
+    """As NCCL's watchdog ends a rank whose collective fails, with no exception."""
+    return trail.ending.detail == "SIGABRT" and timeout.fatal_wait(trail) is not None
 
 
 def _was_killed(trail: Trail) -> bool:

@@ -1,14 +1,13 @@
 """A rank that makes no progress. It is the one that does not wait for another."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
 
 from msgspec.structs import replace
 
 from trainstat import catalog
-from trainstat.diagnosis import shards, words
+from trainstat.diagnosis import odd_one, shards, words
 from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.trail import COMMUNICATION, IN_A_STEP, SET_ASIDE, STALL_SECONDS, Trail
 from trainstat.model.finding import Finding
@@ -76,6 +75,8 @@ def _joins_child(trail: Trail) -> bool:
 
 def _stopped(job: Job, culprit: Trail | None, seen: Trail, waiters: list[Trail]) -> Finding:
     alike = culprit or len({trail.activity.phase for trail in job.trails}) == 1
+    reason = odd_one.reason(seen.activity) if alike else None
+    advice = _ADVICE if alike and seen.activity.stack else "Look at the training thread's stack."
     return job.finding(
         "hang",
         culprit,
@@ -83,8 +84,9 @@ def _stopped(job: Job, culprit: Trail | None, seen: Trail, waiters: list[Trail])
         f"{words.who(culprit)} «has made|made» no progress for {words.duration(seen.idle)}"
         f"{words.stands(seen.activity) if alike else ''}.",
         words.waiting(waiters),
-        _ADVICE if alike and seen.activity.stack else "Look at the training thread's stack.",
+        odd_one.DEVICE_ADVICE if reason else advice,
         phase=seen.activity.phase if alike else None,
+        reason=reason,
     )
 
 
@@ -95,11 +97,14 @@ def _all_wait(job: Job, waiters: list[Trail]) -> Finding:
         first = min(gone, key=lambda trail: trail.ended)
         said = f"Rank {first.rank} ended, and the others «have waited|waited» for {long}."
         return job.finding("hang", first, since, said, shards.ADVICE)
+    odd = odd_one.find({trail: trail.activity for trail in waiters})
+    if odd and odd_one.reason(odd.activity):
+        return _stopped(job, odd, odd, [trail for trail in waiters if trail is not odd])
     if uneven := shards.explain(job, since, last.idle):
         return uneven
     if not job.is_whole:
         return _absent(job, waiters, since, long)
-    if odd := _odd_one(waiters):
+    if odd:
         others = [trail for trail in waiters if trail is not odd]
         said = (
             f"Rank {odd.rank} «has made|made» no progress for {long}{words.stands(odd.activity)}."
@@ -128,14 +133,3 @@ def _absent(job: Job, waiters: list[Trail], since: float, long: str) -> Finding:
     advice = "Look at what comes before `init_process_group`."
     finding = job.finding("hang", None, since, said, advice, phase="startup")
     return replace(finding, rank=missing[0] if len(missing) == 1 else None)
-
-
-def _odd_one(waiters: list[Trail]) -> Trail | None:
-    """The only rank that is not blocked in a collective, or not where all the others are."""
-    unblocked = [trail for trail in waiters if trail.activity.phase != COMMUNICATION]
-    if len(unblocked) == 1 < len(waiters):
-        return unblocked[0]
-    stacks = Counter(trail.activity.stack for trail in waiters)
-    odd = [trail for trail in waiters if stacks[trail.activity.stack] == 1]
-    alike = len(stacks) == 2 and not any(trail.activity.pipelined for trail in waiters)
-    return odd[0] if alike and len(odd) == 1 else None

@@ -63,7 +63,8 @@ class Job(Struct, frozen=True):
         *sentences: str,
         phase: str | None = None,
         name: str | None = None,
+        reason: str | None = None,
     ) -> Finding:
         """Write the verbs that a run's end changes as «present|past», for `words.in_tense`."""
         rank, message = culprit.rank if culprit else None, " ".join(filter(None, sentences))
-        return Finding(self.name, rank, cause, phase, since, message, name)
+        return Finding(self.name, rank, cause, phase, since, message, name, reason)

@@ -7,7 +7,7 @@ from statistics import fmean
 from msgspec import Struct
 
 from trainstat import catalog
-from trainstat.diagnosis.trail import COMMUNICATION, SET_ASIDE, STEPS, Trail
+from trainstat.diagnosis.trail import COMMUNICATION, SET_ASIDE, STEP_SECONDS, STEPS, Trail
 
 SLICES = 6  # a cause must show in each of so many
 SLICE_SECONDS, SLICE_STEPS = 5.5, 2  # the least in one
@@ -54,9 +54,13 @@ def whole(slices: list[Slice]) -> Slice:
     return Slice(slices[-1].start, slices[0].end, sum(piece.steps for piece in slices))
 
 
-def host_seconds(trail: Trail, start: float, end: float) -> Shares:
+def by_phase(trail: Trail, start: float, end: float) -> Shares:
+    """In seconds. A GPU is asked only now and then, so its phases are scaled to fill the time."""
     metric = catalog.PHASE_SECONDS
-    return {p: trail.table.increase((metric, p), start, end) for p in trail.by_phase(metric)}
+    seconds = {p: trail.table.increase((metric, p), start, end) for p in trail.by_phase(metric)}
+    if trail.has_device and (total := sum(seconds.values())):
+        return {phase: value * (end - start) / total for phase, value in seconds.items()}
+    return seconds
 
 
 def training(trails: list[Trail], piece: Slice) -> tuple[list[Shares], float]:
@@ -64,24 +68,27 @@ def training(trails: list[Trail], piece: Slice) -> tuple[list[Shares], float]:
 
     The time for which any rank evaluates, saves or compiles is left out for all.
     """
-    hosts = [host_seconds(trail, piece.start, piece.end) for trail in trails]
-    asides = [sum(host.pop(phase, 0.0) for phase in SET_ASIDE) for host in hosts]
+    ranks = [by_phase(trail, piece.start, piece.end) for trail in trails]
+    asides = [sum(rank.pop(phase, 0.0) for phase in SET_ASIDE) for rank in ranks]
     longest = max(asides)
     seconds = max(piece.end - piece.start - longest, 1e-9)
     shares = []
-    for trail, host, aside in zip(trails, hosts, asides, strict=True):
-        host[COMMUNICATION] = max(host.get(COMMUNICATION, 0.0) - (longest - aside), 0.0)
-        own = {phase: min(value / seconds, 1.0) for phase, value in host.items()}
-        device = {p: t * piece.steps / seconds for p, t in _device_seconds(trail, piece).items()}
+    for trail, rank, aside in zip(trails, ranks, asides, strict=True):
+        rank[COMMUNICATION] = max(rank.get(COMMUNICATION, 0.0) - (longest - aside), 0.0)
+        own = {phase: min(value / seconds, 1.0) for phase, value in rank.items()}
+        device = {p: t * piece.steps / seconds for p, t in _sampled(trail, piece).items()}
         shares.append(_on_device(own, device) if device else own)
+    lead = pacer(trails) or trails[0]
+    if lead.has_device:  # its count of steps is up to a second old
+        return shares, lead.table.increase(STEP_SECONDS, piece.start, piece.end) / piece.steps
     return shares, seconds / piece.steps
 
 
-def _device_seconds(trail: Trail, piece: Slice) -> Shares:
-    """The mean of the sampled steps."""
+def _sampled(trail: Trail, piece: Slice) -> Shares:
+    """A rank of release 0.2.0 times only some steps on its GPU. This is their mean."""
     table, seconds = trail.table, {}
     rows = range(table.row_at(piece.start), table.row_at(piece.end) + 1)
-    for phase in trail.by_phase(catalog.DEVICE_PHASE):
+    for phase in () if trail.has_device else trail.by_phase(catalog.DEVICE_PHASE):
         values = [table.get((catalog.DEVICE_PHASE, phase), row) for row in rows]
         if measured := [value for value in values if value is not None]:
             seconds[phase] = fmean(measured)

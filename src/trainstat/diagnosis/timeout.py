@@ -1,6 +1,6 @@
 """A rank that fails by its process group's timeout. The culprit is the one that it waited for."""
 
-from trainstat.diagnosis import shards, words
+from trainstat.diagnosis import odd_one, shards, words
 from trainstat.diagnosis.job import QUIET_SECONDS, Job
 from trainstat.diagnosis.trail import STEPS, Stall, Trail
 from trainstat.model.finding import Finding
@@ -18,19 +18,21 @@ def explain(job: Job, failed: Trail) -> Finding | None:
     blamed = []
     for trail in others:
         if (stall := trail.last_stall) and _overlap(stall, wait):
-            long = words.duration(stall.until - stall.since)
-            said = f"Rank {trail.rank} made no progress for {long}{words.stands(stall.activity)}."
-            phase = stall.activity.phase
-            blamed.append(
-                job.finding("hang", trail, stall.since, said, result, _ADVICE, phase=phase)
-            )
+            blamed.append(_hung(job, trail, stall, result))
         elif (heard := trail.last_running.heartbeat) < wait.until - QUIET_SECONDS:
             said = f"Rank {trail.rank} stopped reporting."
             blamed.append(job.finding("silent", trail, heard, said, result, _ADVICE))
     if blamed:
         return blamed[0] if len(blamed) == 1 else None
-    if not all(t.last_wait and _overlap(t.last_wait, wait) for t in others):
+    waits = {t: t.last_wait for t in others if t.last_wait and _overlap(t.last_wait, wait)}
+    if len(waits) < len(others):
         return None
+    # A host queues collectives that its GPU never reaches, so the culprit can time out too.
+    waits[failed] = wait
+    odd = odd_one.find({trail: each.activity for trail, each in waits.items()})
+    if odd and odd_one.reason(waits[odd].activity):
+        own = f"It timed out, {then}"
+        return _hung(job, odd, waits[odd], own if odd is failed else result)
     if (uneven := shards.explain(job, wait.since, wait.until - wait.since)) or job.is_whole:
         return uneven
     said = f"Rank {failed.rank} waited for {words.duration(wait.until - wait.since)}, {then}"
@@ -48,6 +50,15 @@ def fatal_wait(failed: Trail) -> Stall | None:
     # NCCL's watchdog aborts the process, which leaves no traceback.
     gave_up = failed.ending.reason == "exception" or failed.ending.detail == "SIGABRT"
     return wait if gave_up and wait.until == failed.last_running.heartbeat else None
+
+
+def _hung(job: Job, trail: Trail, stall: Stall, result: str) -> Finding:
+    long, activity = words.duration(stall.until - stall.since), stall.activity
+    said = f"Rank {trail.rank} made no progress for {long}{words.stands(activity)}."
+    advice = odd_one.DEVICE_ADVICE if (reason := odd_one.reason(activity)) else _ADVICE
+    return job.finding(
+        "hang", trail, stall.since, said, result, advice, phase=activity.phase, reason=reason
+    )
 
 
 def _overlap(stall: Stall, wait: Stall) -> bool:

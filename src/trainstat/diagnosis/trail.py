@@ -5,22 +5,24 @@ from collections.abc import Hashable
 from statistics import median_high
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trainstat import catalog
 from trainstat.catalog import Metric
 from trainstat.diagnosis.pace import Pace
 from trainstat.diagnosis.table import Table
 from trainstat.model.ending import Ending
+from trainstat.model.phases import CUDA_GRAPH
 from trainstat.model.snapshot import Activity, Snapshot
 from trainstat.model.values import Histogram
 
 COMMUNICATION = "communication"
 # A rank may do these alone, or for long, and be healthy.
 SET_ASIDE = ("startup", "evaluation", "checkpoint", "compile")
-IN_A_STEP = ("data", "forward", "backward", "optimizer")
+IN_A_STEP = ("data", "forward", "backward", "optimizer", CUDA_GRAPH)
 STALL_SECONDS = 10.0
 
-# Columns are these, or a metric with its phase or name.
+# Columns are these, or a metric with its phase or name. A GPU's times stand in for its host's.
 STEPS, STEP_SECONDS = "steps", "step seconds"  # of the main loop
 
 _OF_RANK = (catalog.PHASE_SECONDS, catalog.DEVICE_PHASE, catalog.RANK_MEMORY, catalog.RANK_CPU)
@@ -38,6 +40,11 @@ def is_evaluation(name: str) -> bool:
     return any(word in name.lower() for word in ("val", "test", "predict"))
 
 
+def may_hide_wait(activity: Activity) -> bool:
+    """Whether the rank's GPU may be in a collective, for all that can be seen of it."""
+    return activity.device is not None and activity.device.phase in (None, CUDA_GRAPH)
+
+
 class Stall(Struct, frozen=True):
     """A time of `STALL_SECONDS` or more without progress."""
 
@@ -52,6 +59,8 @@ class Trail:
         self.table = Table()
         self.paces: dict[str | None, Pace] = {}  # by loop
         self.latest = self.last_running = snapshot
+        self.activity = _NO_ACTIVITY  # as it was last seen running, in the phase of its GPU if any
+        self.has_device = False
         self.first_seen = snapshot.heartbeat
         self.first_step: float | None = None  # when we first saw that it had made one
         self.last_step: float | None = None  # when we last saw their count rise
@@ -80,9 +89,8 @@ class Trail:
         return self.latest.state == "running"
 
     @property
-    def activity(self) -> Activity:
-        """As it was last seen running."""
-        return self.last_running.activity or _NO_ACTIVITY
+    def last_progress(self) -> float | None:
+        return self.fact(catalog.DEVICE_PROGRESS) or self.fact(catalog.LAST_PROGRESS)
 
     @property
     def started(self) -> float:
@@ -112,16 +120,22 @@ class Trail:
         return value.counts[-1] if isinstance(value, Histogram) else value
 
     def total(self, metric: Metric, name: str | None) -> float | None:
-        """The sum of a histogram's observations."""
-        value = self.latest.values.get(name or "", {}).get(metric.name)
-        return value.sum if isinstance(value, Histogram) else None
+        """A counter, or the sum of a histogram's observations."""
+        value = self.latest.values.get(name or "", {}).get(self.timed(metric, name).name)
+        return value.sum if isinstance(value, Histogram) else value
+
+    def timed(self, metric: Metric, name: str | None = None) -> Metric:
+        """The GPU's metric in place of the host's, where there is one."""
+        on_device = catalog.ON_DEVICE.get(metric, metric) if self.has_device else metric
+        is_known = name is None or on_device.name in self.latest.values.get(name, ())
+        return on_device if is_known else metric
 
     def labelled(self, metric: Metric, *labels: str) -> dict[tuple[str, ...], float]:
         samples = (sample for sample in self.latest.samples if sample.metric == metric.name)
         return {tuple(s.labels.get(label, "") for label in labels): s.value for s in samples}
 
     def by_phase(self, metric: Metric) -> dict[str, float]:
-        return {phase: value for (phase,), value in self.labelled(metric, "phase").items()}
+        return {p: value for (p,), value in self.labelled(self.timed(metric), "phase").items()}
 
     def counted_loop(self) -> str | None:
         """The name under which the job's own step count is kept."""
@@ -135,17 +149,16 @@ class Trail:
         )
 
     def add(self, snapshot: Snapshot) -> None:
-        progress = self.fact(catalog.LAST_PROGRESS)
-        self.latest = snapshot
+        progress, self.latest = self.last_progress, snapshot
+        self.has_device = any(s.metric == catalog.DEVICE_SECONDS.name for s in snapshot.samples)
         self._facts = {s.metric: s.value for s in snapshot.samples if not s.labels}
         self.loop = min(self.loops(), key=self._precedence, default=None)
-        if progress is not None and progress != self.fact(catalog.LAST_PROGRESS):
+        if progress is not None and progress != self.last_progress:
             self._note_pause()
         row = self._row()
         if self.is_running or not self.table.times:
             self.last_running = snapshot
-            pending = self.fact(catalog.PENDING_COLLECTIVES)
-            self.is_waiting = self.activity.phase == COMMUNICATION or bool(pending)
+            self._note_activity(snapshot.activity or _NO_ACTIVITY)
             active = self.value(catalog.ACTIVE, self.loop)
             self.in_loop = None if active is None else bool(active)
             self._note_stall(row.get(STEPS, 0.0))
@@ -166,21 +179,29 @@ class Trail:
 
     def _row(self) -> dict[Hashable, float]:
         row: dict[Hashable, float] = {}
+        followed = {self.timed(metric).name: metric for metric in _OF_RANK}
         for sample in self.latest.samples:
-            if (metric := catalog.METRICS.get(sample.metric)) in _OF_RANK:
+            if metric := followed.get(sample.metric):
                 row[metric, sample.labels.get("phase")] = sample.value
         if (seconds := self.total(catalog.STEP_DURATION, self.loop)) is not None:
-            row[STEPS] = self.value(catalog.STEP_DURATION, self.loop) or 0.0
+            row[STEPS] = self.value(self.timed(catalog.STEP_DURATION, self.loop), self.loop) or 0.0
             row[STEP_SECONDS] = seconds
         elif (step := self.value(catalog.GLOBAL_STEP, self.counted_loop())) is not None:
             row[STEPS] = step
         for key in row:
             self.table.reserve(key)
-        for name, values in self.latest.values.items():
+        for name in self.latest.values:
             for metric in _OF_NAME:
-                if (value := values.get(metric.name)) is not None:
-                    row[metric, name] = value.sum if isinstance(value, Histogram) else value
+                if (value := self.total(metric, name)) is not None:
+                    row[metric, name] = value
         return row
+
+    def _note_activity(self, activity: Activity) -> None:
+        if activity.device and activity.device.phase:
+            activity = replace(activity, phase=activity.device.phase)
+        has_peers = self.latest.identity.world_size not in (None, "", "1")
+        may_wait = self.fact(catalog.PENDING_COLLECTIVES) or (has_peers and may_hide_wait(activity))
+        self.activity, self.is_waiting = activity, activity.phase == COMMUNICATION or bool(may_wait)
 
     def _note_stall(self, steps: float) -> None:
         now = self.latest.heartbeat
@@ -188,7 +209,7 @@ class Trail:
         is_between = self.activity.phase not in IN_A_STEP and not self.is_waiting
         if is_between and self.fact(catalog.RANK_CHILDREN):
             self._children_seen = now
-        progress = max(self.fact(catalog.LAST_PROGRESS) or now, self._children_seen)
+        progress = max(self.last_progress or now, self._children_seen)
         self.idle = max(now - progress, 0.0)
         if self.idle >= STALL_SECONDS:
             stall = Stall(now - self.idle, now, steps, self.activity)

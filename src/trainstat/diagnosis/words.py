@@ -72,6 +72,8 @@ def where(phase: str | None, stack: Stack | None) -> str:
 
 
 def stands(activity: Activity) -> str:
+    if activity.device and activity.device.is_busy:  # the host has run ahead, and may be anywhere
+        return f", in {activity.phase} on its GPU"
     return where(activity.phase, activity.stack)
 
 

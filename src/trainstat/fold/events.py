@@ -124,17 +124,16 @@ class Arrived(Event):
     loss: float
 
 
-class DeviceStep(Event):
-    """The host has queued all the work up to the end of this step, from update to update."""
+class Reached(Event):
+    """The device was asked how far it has come with this thread's work."""
 
-    step: int
+    marks: tuple[tuple[float, float], ...]  # newly passed: each one's time on the host, and there
+    until: float  # the host's time of the first mark that it has not passed
+    is_idle: bool = False
 
 
-class DeviceFinished(Event):
-    """The device has finished this step."""
-
-    step: int
-    spans: tuple[tuple[float, str, float], ...]  # the host's time, a phase, the device's seconds
+class DeviceLost(Event):
+    """It can no longer be asked."""
 
 
 # What the program or its framework declares

@@ -178,7 +178,7 @@ class State(Struct):
             finder.backward(event.time, in_optimizer=OPTIMIZER in lane.stack)
         if (event.loss is not None or event.ticket) and self._shows_values():
             self.learning.loss(event.loss, event.ticket)
-        self.timing.backward()
+        self.timing.backward(self.learning.updates)
         lane.enter(BACKWARD, event.time)
 
     def backward_ended(self, event: e.BackwardEnded, lane: Lane) -> None:
@@ -277,8 +277,8 @@ _HANDLERS: dict[type, tuple[Callable[[State, Any, Lane], None], int]] = {
     e.UpdatedByHand: (State.updated_by_hand, 0),
     e.Measured: (State.measured, 0),
     e.Arrived: (lambda state, event, _: state.learning.arrived(event.ticket, event.loss), 0),
-    e.DeviceStep: (lambda state, event, _: state.timing.device_step(event.step), 0),
-    e.DeviceFinished: (lambda state, event, lane: state.timing.device_finished(event, lane), 0),
+    e.Reached: (lambda state, *_: state.timing.runs_ahead(), 0),
+    e.DeviceLost: (lambda *_: None, 0),
     e.Counted: (State.counted, RUNS_LOOP),
     e.Began: (State.began, RUNS_LOOP),
     e.Drew: (State.drew, RUNS_LOOP),

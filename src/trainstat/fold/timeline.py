@@ -54,6 +54,7 @@ class Lane(Struct):
     evidence: int = 0
     stack: list[str] = []
     phase: str | None = None  # the one that gets the time
+    finished: str | None = None  # the latest to end
     within: str | None = None  # the outermost enclosing one
     within_since: float = 0.0
     asides: Asides = field(default_factory=Asides)
@@ -71,7 +72,7 @@ class Lane(Struct):
 
     def leave(self, phase: str, now: float) -> None:
         """Close the latest phase of this name, if any. Asyncio tasks end theirs in any order."""
-        stack = self.stack
+        stack, self.finished = self.stack, phase
         if stack and stack[-1] == phase:
             del stack[-1]
         elif phase in stack:

@@ -1,13 +1,20 @@
-"""Forward time, which shows a slow rank where DDP makes all step times equal, and device time."""
+"""Forward time, which shows a slow rank where DDP makes all step times equal."""
 
 from msgspec import Struct
 
 from trainstat.fold.books import FORWARD_TIMES, Books
-from trainstat.fold.events import TRAIN, Called, DeviceFinished
+from trainstat.fold.events import TRAIN, Called
 from trainstat.fold.timeline import Lane, Timeline
-from trainstat.model.phases import BACKWARD, COMMUNICATION, FORWARD, OPTIMIZER
+from trainstat.model.phases import BACKWARD, COMMUNICATION, CUDA_GRAPH, FORWARD, OPTIMIZER
 
 _PATIENCE = 5  # backward passes, after which a model that was never seen is reported
+_WORK = (FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION, CUDA_GRAPH)
+
+
+class _Lap(Struct):
+    seconds: dict[str, float]
+    steps: int
+    updates: int
 
 
 class Timing(Struct):
@@ -20,9 +27,9 @@ class Timing(Struct):
     unnamed: float | None = None
     names: dict[str, int] = {}  # each one's backward passes since it was named, until it is seen
     models: dict[int, str] = {}  # their names
-    latest_name: str | None = None
-    steps_at: dict[int, int] = {}  # the loops' steps at the ends of a device's sample
-    device_phases: dict[str, float] = {}
+    is_ahead: bool = False  # of a device, so that its clock times only the launch of kernels
+    lap: _Lap | None = None
+    per_step: dict[str, float] | None = None  # by phase, in the latest lap; only for a device
 
     def named(self, name: str, model: int) -> None:
         for earlier in [serial for serial, its in self.models.items() if its == name]:
@@ -39,14 +46,17 @@ class Timing(Struct):
         name, start = self.calls.pop() if self.calls else (None, None)
         if start is not None:
             seconds = max(self._clock() - start, 0.0)
+            timed = timed and not self.is_ahead
             if name:
-                self.latest_name, self.names[name] = name, _PATIENCE
+                self.names[name] = _PATIENCE
             if timed and name:
                 self._observe(name, seconds)
             elif timed and not self.calls:
                 self.unnamed = (self.unnamed or 0.0) + seconds
 
-    def backward(self) -> None:
+    def backward(self, updates: int) -> None:
+        if self.per_step is not None:
+            self._lap(updates)
         seconds, self.unnamed = self.unnamed, None
         if seconds is not None and self.books.finds_loops and not self.names:
             self._observe(TRAIN, seconds)
@@ -59,21 +69,19 @@ class Timing(Struct):
                     "that to instrument()"
                 )
 
-    def device_step(self, step: int) -> None:
-        self.steps_at = dict([*self.steps_at.items()][-2:]) | {step: self.books.steps}
+    def runs_ahead(self) -> None:
+        self.is_ahead = True
 
-    def device_finished(self, sample: DeviceFinished, lane: Lane) -> None:
-        steps = max(self.steps_at.get(sample.step, 0) - self.steps_at.get(sample.step - 1, 0), 1)
-        began = sample.spans[0][0] if sample.spans else sample.time
-        asides = [(start, end) for start, end, _ in lane.asides.stretches if start > began]
-        self.device_phases = phases = dict[str, float]()
-        for time, phase, seconds in sample.spans:
-            is_aside = any(start <= time < end for start, end in asides)
-            if phase in (FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION) and not is_aside:
-                phases[phase] = phases.get(phase, 0.0) + seconds / steps
-        name = self.latest_name or (self.books.finds_loops and not self.names and TRAIN)
-        if name and FORWARD in phases:
-            self._observe(name, phases[FORWARD])
+    def _lap(self, updates: int) -> None:
+        """A lap runs from the first backward pass after an update to the next such pass."""
+        seconds, steps = self.timeline.seconds, self.books.steps
+        if self.lap and 0 < updates == self.lap.updates:
+            return
+        if self.lap:
+            before, made = self.lap.seconds, max(steps - self.lap.steps, 1)
+            took = {p: (seconds[p] - before.get(p, 0.0)) / made for p in _WORK if p in seconds}
+            self.per_step = {phase: took[phase] for phase in took if took[phase] > 0}
+        self.lap = _Lap({**seconds}, steps, updates)
 
     def _clock(self) -> float:
         # Collector pauses are taken off, since they have an alert of their own.

@@ -4,24 +4,28 @@ from pickle import dumps, loads
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trainstat import catalog
 from trainstat.adapters import loop
 from trainstat.fold.books import FORWARD_TIMES
-from trainstat.fold.events import TRAIN, Event
+from trainstat.fold.device import Lag
+from trainstat.fold.events import TRAIN, DeviceLost, Event, Reached
 from trainstat.fold.state import State
-from trainstat.model.values import Labelled, Values, apply, merge
+from trainstat.model.values import Labelled, Values, apply, merge, metric_of
 from trainstat.store.store import RANK
 
+_FROM_DEVICE = catalog.ON_DEVICE | {m: m for m in (catalog.FORWARD_DURATION, catalog.DEVICE_PHASE)}
 
-class Totals(Struct, frozen=True):
-    """Nothing in it changes once it is made, so a fold can be run twice or abandoned."""
+
+class Ledger(Struct, frozen=True):
+    """The totals by one clock: the host's or its device's."""
 
     state: State
     books: dict[int, tuple[Values, Any]] = {}  # each open one's values, and its adapter's memo
 
-    def fold(self, events: list[Event]) -> "Totals":
-        state: State = loads(dumps(self.state))  # a deep copy, many times quicker than `copy`'s
+    def fold(self, events: list[Event]) -> "Ledger":
+        state = _copy(self.state)
         state.apply(events)
         books = {}
         for (_, kind), book in state.books.open.items():
@@ -32,7 +36,7 @@ class Totals(Struct, frozen=True):
                 changes, memo = loop.fold(book.items, memo)
                 values = apply(values, changes)
             books[book.serial], book.items = (values, memo), []
-        return Totals(state, books)
+        return Ledger(state, books)
 
     def values(self) -> dict[str, Values]:
         """By name. The phases are as of the latest `Read`."""
@@ -43,13 +47,49 @@ class Totals(Struct, frozen=True):
         is_found = state.learning.is_stated or (state.books.finds_loops and not state.timing.names)
         stepping = TRAIN if is_found else next(iter(state.timing.names), "default")
         phases = state.timeline.exported if state.is_watched else {}
-        device = state.timing.device_phases
+        per_step = state.timing.per_step or {}
         for name, changes in (
             (TRAIN, state.learning.values()),
             (stepping, state.learning.steps()),
             (RANK, {Labelled(catalog.PHASE_SECONDS, (p,)): phases[p] for p in phases}),
-            (RANK, {Labelled(catalog.DEVICE_PHASE, (p,)): device[p] for p in device}),
+            (RANK, {Labelled(catalog.DEVICE_PHASE, (p,)): per_step[p] for p in per_step}),
         ):
             if changes:
                 merge(names.setdefault(name, {}), apply({}, changes))
         return names
+
+
+class Totals(Struct, frozen=True):
+    """Nothing in it changes once it is made, so a fold can be run twice or abandoned."""
+
+    host: Ledger
+    device: Ledger | None = None  # the same as the host's up to its first report
+    lag: Lag | None = None
+
+    def fold(self, events: list[Event]) -> "Totals":
+        if self.device and self.lag:
+            if DeviceLost in map(type, events):
+                return Totals(self.host.fold(events))
+            lag, reached = self.lag.take(events)
+            device = self.device.fold(reached) if reached else self.device
+            return Totals(self.host.fold(events), device, lag)
+        if Reached not in map(type, events):
+            return Totals(self.host.fold(events))
+        first, report = next((i, each) for i, each in enumerate(events) if type(each) is Reached)
+        host = self.host.fold(events[:first])
+        device = replace(host, state=_copy(host.state))
+        device.state.timing.per_step = {}
+        return Totals(host, device, Lag(report)).fold(events[first:])
+
+    def values(self) -> dict[str, Values]:
+        names = self.host.values()
+        for name, values in self.device.values().items() if self.device else ():
+            for key, value in values.items() if name in names else ():  # else it was removed
+                if metric := _FROM_DEVICE.get(metric_of(key)):
+                    on_device = Labelled(metric, key.labels) if type(key) is Labelled else metric
+                    names[name][on_device] = value
+        return names
+
+
+def _copy(state: State) -> State:
+    return loads(dumps(state))  # type: ignore[no-any-return]  # many times quicker than `copy`

@@ -30,6 +30,7 @@ class Finding(Struct, frozen=True):
     since: float  # Unix time at which the cause began
     message: str  # plain sentences: what is wrong, the evidence, and what to try next
     name: str | None = None  # the pool or loop that it is about
+    reason: str | None = None  # of a hang: `device` if a GPU does not finish its work
 
 
 def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

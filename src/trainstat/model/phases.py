@@ -2,8 +2,8 @@
 
 STARTUP, DATA, FORWARD, BACKWARD, OPTIMIZER = "startup", "data", "forward", "backward", "optimizer"
 COMMUNICATION, CHECKPOINT, EVALUATION = "communication", "checkpoint", "evaluation"
-COMPILE, OTHER = "compile", "other"
+COMPILE, CUDA_GRAPH, OTHER = "compile", "cuda_graph", "other"
 PHASES = (
-    *(STARTUP, DATA, FORWARD, BACKWARD, OPTIMIZER),
+    *(STARTUP, DATA, FORWARD, BACKWARD, OPTIMIZER, CUDA_GRAPH),
     *(COMMUNICATION, CHECKPOINT, EVALUATION, COMPILE, OTHER),
 )

@@ -30,6 +30,15 @@ class Word(Struct, frozen=True):
     progress: float  # the time in it at the snapshot's last progress, by the rank's own clock
 
 
+class Device(Struct, frozen=True):
+    """How far a rank's GPU has come. With no phase, it could not be asked of late."""
+
+    phase: str | None = None  # whose work it is at; in `communication` it has reached a collective
+    is_busy: bool = False  # else it has done all that it was given, and waits for the host
+    finished: str | None = None  # the latest phase that it has finished
+    step: int | None = None  # the latest update of the weights that it has finished
+
+
 class Activity(Struct, frozen=True, omit_defaults=True):
     """What a rank's training thread is doing: the facts that findings need and no metric holds."""
 
@@ -37,6 +46,7 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     pytorch: bool = False
     interactive: bool = False  # a notebook or REPL
     pipelined: bool = False  # it has sent to or received from single ranks
+    device: Device | None = None
     # The rest is known only while the rank makes no progress.
     stack: Stack | None = None
     working: bool = False  # the thread keeps moving through its code, or reads or writes much

@@ -9,6 +9,7 @@ so evaluation and checkpoints count too. Any string may come from the job: show 
 from msgspec import Struct
 
 from trainstat.model.finding import Finding
+from trainstat.model.snapshot import Device
 from trainstat.model.stack import Stack
 
 VERSION = 1  # fields may be added within a version, but none is removed or changes its meaning
@@ -108,6 +109,7 @@ class Rank(Struct, frozen=True):
     phase: str | None  # the one that it is in now
     phases: dict[str, float] | None  # recent shares of its time, in a fixed order; they add up to 1
     device_phases: dict[str, float] | None  # seconds per step on the GPU
+    device: Device | None
     pending_collectives: float | None
     step: float | None  # of the run's main loop, as are the next four
     steps_per_second: float | None

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from trainstat import catalog
 from trainstat.model.identity import Process
 from trainstat.model.phases import DATA, EVALUATION, FORWARD, OTHER, STARTUP
-from trainstat.model.snapshot import Point, Snapshot
+from trainstat.model.snapshot import Device, Point, Snapshot
 from trainstat.runtime import procfs, words
 from trainstat.runtime.descriptors import Descriptor
 
@@ -79,12 +79,13 @@ def _as_of(
     for point in snapshot.samples:
         if point.metric == catalog.PHASE_SECONDS.name and point.labels == key:
             seconds += point.value
-        elif point.metric != catalog.LAST_PROGRESS.name:
+        elif point.metric not in (catalog.LAST_PROGRESS.name, catalog.DEVICE_PROGRESS.name):
             points.append(point)
     points.append(Point(catalog.PHASE_SECONDS.name, key, seconds))
     stack = None if has_moved else snapshot.activity.stack
+    device = snapshot.activity.device and Device()  # nobody can ask it now
     activity = replace(
-        snapshot.activity, phase=phase, stack=stack, working=False, is_final=is_final
+        snapshot.activity, phase=phase, device=device, stack=stack, working=False, is_final=is_final
     )
     return replace(snapshot, heartbeat=now, samples=tuple(points), activity=activity)
 

@@ -42,7 +42,7 @@ class Activities:
         phase, since, word = timeline.phase, timeline.trainer.last, None
         if thread and thread.offset and words.shared and words.shared.is_ours():
             word = Word(words.shared.fileno(), thread.offset, since)
-        activity = Activity(phase, pytorch, interactive, log.pipelined, word=word)
+        activity = Activity(phase, pytorch, interactive, log.pipelined, log.device(), word=word)
         at_prompt = interactive and phase in (STARTUP, OTHER)
         if at_prompt or clock.monotonic() - since < _FIRST_LOOK_SECONDS:
             return activity

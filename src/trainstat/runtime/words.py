@@ -20,9 +20,8 @@ _WORD_BYTES, _FIRST = 8 * _SLOTS, _SLOTS * _NAME_BYTES  # the phases' names come
 _NAME = "trainstat-words"
 _CLOEXEC_AND_SEALING, _ADD_SEALS, _SHRINK_AND_GROW = 3, 1033, 6  # as Linux numbers them
 
-names = [""] * _SLOTS  # the first slot is for the time when no phase is open
 _slots: dict[str, int] = {}
-_next_slot = itertools.count(1)
+_next_slot = itertools.count(1)  # the first is for the time when no phase is open
 _memory: Any = bytearray(_FIRST + _WORD_BYTES * _THREADS)
 shared: Descriptor | None = None
 _free: list[int] = [*range(_FIRST, len(_memory), _WORD_BYTES)]
@@ -33,7 +32,7 @@ def slot(phase: str) -> int:
     if phase not in _slots and (index := next(_next_slot)) < _SLOTS - 1:
         name = phase.encode(errors="replace")[:_NAME_BYTES]
         _memory[index * _NAME_BYTES : index * _NAME_BYTES + len(name)] = name
-        names[index], _slots[phase] = phase, index
+        _slots[phase] = index
     return _slots.get(phase, _SLOTS - 1)
 
 

@@ -6,7 +6,8 @@ from trainstat import catalog
 from trainstat.adapters import Adapter
 from trainstat.fold.events import Event, Read, Settled, ThreadEnded
 from trainstat.fold.state import State
-from trainstat.fold.totals import Totals
+from trainstat.fold.totals import Ledger, Totals
+from trainstat.model.snapshot import Device
 from trainstat.model.values import Values
 from trainstat.runtime import clock, process
 from trainstat.store.channel import Channel
@@ -15,15 +16,16 @@ from trainstat.tracking import threads
 from trainstat.tracking.threads import MAX_EVENTS, Thread, local
 
 _ADAPTER = Adapter(lambda events, totals: ({}, totals.fold(events)), MAX_EVENTS)
+_STALE_SECONDS = 5.0  # since a device's latest report
 
 
 class Log:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.channel = Channel(_ADAPTER, Totals(State.at_birth(store.born)))
+        self.channel = Channel(_ADAPTER, Totals(Ledger(State.at_birth(store.born))))
         self.add, self.channels = self.channel.add, (self.channel,)
         self.pipelined = False  # the rank has sent to or received from single ranks
-        self._progress = store.born, clock.wall() - (clock.monotonic() - store.born)
+        self._progress: dict[catalog.Metric, tuple[float, float]] = {}  # monotonic and Unix time
         store.sources.append(self._read)
         store.refreshers.append(self._settle)
 
@@ -44,7 +46,17 @@ class Log:
     def state(self) -> State:
         """As of the latest fold."""
         totals: Totals = self.channel.items[0].memo
-        return totals.state
+        return totals.host.state
+
+    def device(self) -> Device | None:
+        totals: Totals = self.channel.items[0].memo
+        if totals.device is None or totals.lag is None:
+            return None
+        state, report = totals.device.state, totals.lag.report
+        if clock.monotonic() - report.time >= _STALE_SECONDS:
+            return Device()
+        phase, finished = state.timeline.phase, state.timeline.trainer.finished
+        return Device(phase, not report.is_idle, finished, state.learning.updates or None)
 
     def trainer(self) -> Thread | None:
         return threads.living.get(self.state().timeline.trainer.thread)
@@ -55,17 +67,24 @@ class Log:
     def _read(self) -> dict[str, Values]:
         self.add(Read(clock.monotonic(), 0))
         totals: Totals = self.channel.committed().memo
-        state, names, faults = totals.state, totals.values(), self._store.faults
+        state, names, faults = totals.host.state, totals.values(), self._store.faults
         for problem in self.channel.problems():
             faults.report("internal", f"dropped an event that cannot be counted: {problem}", "fold")
         for subject, message in state.books.warnings.items():
             faults.warn(message, key=("fold", subject))
         if state.is_watched:
-            time = state.timeline.trainer.last
-            if time != self._progress[0]:  # converted once, so that it stands still in a hang
-                self._progress = time, clock.wall() - (clock.monotonic() - time)
-            names.setdefault(RANK, {})[catalog.LAST_PROGRESS] = self._progress[1]
+            rank = names.setdefault(RANK, {})
+            rank.update(self._last_progress(catalog.LAST_PROGRESS, state))
+            if totals.device and self.device() != Device():
+                rank.update(self._last_progress(catalog.DEVICE_PROGRESS, totals.device.state))
         return names
+
+    def _last_progress(self, metric: catalog.Metric, state: State) -> Values:
+        """The time is converted once, so that it stands still in a hang."""
+        time = state.timeline.trainer.last
+        if metric not in self._progress or time != self._progress[metric][0]:
+            self._progress[metric] = time, clock.wall() - (clock.monotonic() - time)
+        return {metric: self._progress[metric][1]}
 
 
 def _thread_ended(thread: Thread) -> None:

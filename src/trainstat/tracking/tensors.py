@@ -6,9 +6,11 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from trainstat.runtime import clock
 from trainstat.tracking import cuda_events
 
 _SLOTS = 1024  # values on their way from a device
+_BATCH_SECONDS = 1.0  # they are collected together
 _pinned: list[Any] = []  # never freed: in a forked worker, that would call into CUDA and abort
 _free_slots = list(range(_SLOTS))
 
@@ -30,6 +32,7 @@ class TensorReader:
     def __init__(self) -> None:
         self._under_way: deque[tuple[Any, int, Any, Callable[[float], None]]] = deque()
         self._thread: int | None = None  # the last to send
+        self._next_batch = 0.0
 
     def read(self, tensor: Any, deliver: Callable[[float], None]) -> bool:
         """False if it has no value yet. Raises ValueError for one that cannot be read so."""
@@ -52,16 +55,18 @@ class TensorReader:
         """Deliver what has arrived. A query from another thread could spoil a graph capture."""
         under_way = self._under_way
         if under_way and get_ident() == self._thread and not cuda_events.capturing():
+            self._next_batch = clock.monotonic() + _BATCH_SECONDS
             while under_way and under_way[0][0].query():
                 event, slot, device, deliver = under_way.popleft()
-                cuda_events.give_back(device, [event])
+                cuda_events.give_back(device, event)
                 value = _pinned[0][slot].item()
                 _free_slots.append(slot)
                 deliver(value)
 
     def _send(self, torch: Any, tensor: Any, deliver: Callable[[float], None]) -> None:
         self._thread = get_ident()
-        self.collect()
+        if clock.monotonic() >= self._next_batch or len(_free_slots) < _SLOTS / 2:
+            self.collect()
         if not _free_slots:
             raise ValueError(f"the device is more than {_SLOTS} values behind")
         if not _pinned:
@@ -69,7 +74,7 @@ class TensorReader:
                 _pinned.append(cuda_events.pinned_memory(_SLOTS))
         slot = _free_slots.pop()
         _pinned[0][slot].copy_(tensor.detach().reshape(()).double(), non_blocking=True)
-        event = cuda_events.record(tensor.device)
+        event = cuda_events.record(torch.cuda.current_stream(tensor.device))
         self._under_way.append((event, slot, tensor.device, deliver))
 
 

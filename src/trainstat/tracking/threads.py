@@ -30,8 +30,8 @@ class Thread:
     __slots__ = (
         *("serial", "word", "slot", "log", "inside", "curious", "call", "trained", "next_poll"),
         *("is_usual", "has_stepped", "loss_is_root", "stepping", "optimizer", "open", "offset"),
-        *("native_id", "sample", "waits", "learns", "pretends", "device", "loss", "microbatches"),
-        *("is_between_steps", "channel", "ident"),
+        *("native_id", "mark", "waits", "learns", "pretends", "device", "loss", "microbatches"),
+        *("channel", "ident"),
     )
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Thread:
         self.channel: Any = None
         self.log: Any = None
         self.next_poll = 0.0
-        self.sample: Any = None  # of a device's times, which is marked at each change of phase
+        self.mark: Callable[[Event], None] | None = None  # has its device note each change of phase
         # The phase that the outermost open wrapper began. A module that is called while a batch is
         # loaded, or again during the backward pass, is part of that and no forward pass.
         self.inside: str | None = None
@@ -63,10 +63,9 @@ class Thread:
         self.stepping = 0  # its open optimiser steps
         self.optimizer: Any = None  # a weak reference to the latest, and its serial number
         self.has_stepped = False  # since its latest backward pass
-        self.is_between_steps = False  # on a device that is sampled
 
     def note(self, event: Event, slot: int) -> None:
-        """`record`, for a usual step: one log, no device to sample, and no phase around it."""
+        """`record`, for a usual step: one log, no device, and no phase around it."""
         self.word[slot], self.slot, log = event.time, slot, self.log
         log.append(event)
         if len(log) > MAX_EVENTS:
@@ -77,8 +76,8 @@ class Thread:
         """Record progress. With a slot, that phase is now the innermost."""
         slot = self.slot = self.slot if slot is None else slot
         self.word[slot] = event.time
-        if self.sample:
-            self.sample.mark(event.time, words.names[slot])
+        if mark := self.mark:
+            mark(event)
         for channel in channels:
             items = channel.items  # `channel.add`, without the call
             items.append(event)

@@ -27,6 +27,7 @@ _PHASES = {
     "forward": "sky_blue2",
     "backward": "steel_blue3",
     "optimizer": "light_sea_green",
+    "cuda_graph": "cornflower_blue",
     "communication": "grey50",
     "checkpoint": "dark_olive_green3",
     "evaluation": "medium_purple",

@@ -13,7 +13,7 @@ from trainstat.integrations.torch.around import parallelism
 from trainstat.integrations.torch.garbage.collector import CycleCollector
 from trainstat.integrations.torch.patching import probes
 from trainstat.integrations.torch.polls.compiler import Compiler
-from trainstat.integrations.torch.polls.device import timer
+from trainstat.integrations.torch.polls.device import follower
 from trainstat.integrations.torch.polls.schedule import Polls
 from trainstat.integrations.torch.step import by_hand, models
 from trainstat.model.labels import as_label
@@ -115,7 +115,8 @@ class Monitor:
         if not self._is_awake:
             self._is_awake = True
             polls = Polls(self.store, self.alive, self._compiler)
-            polls.on_training_thread += [self.scalars.collect, timer.collect]
+            polls.on_training_thread += [self.scalars.collect, follower.read]
+            polls.in_background.append(follower.read_if_absent)
             try:
                 self._collector = CycleCollector(self.store, self.alive)
             except (AttributeError, TypeError) as error:
@@ -127,7 +128,7 @@ class Monitor:
     def close(self) -> None:
         probes.detach(self)
         if not probes.monitors:
-            timer.reset()
+            follower.reset()
             by_hand.weights.reset()
             models.watched.clear()
         if self._collector and self._collector.callback in gc.callbacks:

@@ -2,7 +2,7 @@
 
 const PHASES = new Set([
   ...["startup", "data", "forward", "backward", "optimizer"],
-  ...["communication", "checkpoint", "evaluation", "compile", "other"],
+  ...["communication", "checkpoint", "evaluation", "compile", "cuda_graph", "other"],
 ]);
 
 // A name from the job. It is never cut short, and cannot turn the text around it right to left.

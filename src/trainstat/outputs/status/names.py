@@ -46,11 +46,12 @@ def loop(trail: Trail, name: str, *, live: bool) -> Loop:
     steps, seconds = trail.value(c.STEP_DURATION, name), trail.total(c.STEP_DURATION, name)
     samples, active = trail.value(c.SAMPLES, name), trail.value(c.ACTIVE, name)
     rates, mean = trail.paces[name].rates(), trail.value(c.MEAN_BATCH, name)
-    waited = ratio(trail.value(c.DATA_WAIT, name), seconds)
+    waited = ratio(trail.total(c.DATA_WAIT, name), seconds)
     if live and (in_steps := rate(trail, (c.STEP_DURATION, name))):
         waited = ratio(rate(trail, (c.DATA_WAIT, name)), in_steps)
+        mean = trail.step_seconds if trail.has_device and name == trail.loop else mean
     elif not live and seconds:
-        mean = ratio(seconds, steps)
+        mean = ratio(seconds, trail.value(trail.timed(c.STEP_DURATION, name), name))
     return Loop(
         name=name,
         active=None if active is None else bool(active),

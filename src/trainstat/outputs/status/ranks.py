@@ -34,12 +34,12 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
         release=snapshot.release,
         started=trail.fact(catalog.RANK_START),
         heartbeat=snapshot.heartbeat,
-        last_progress=trail.fact(catalog.LAST_PROGRESS)
-        or trail.value(catalog.LAST_STEP, trail.loop),
+        last_progress=trail.last_progress or trail.value(catalog.LAST_STEP, trail.loop),
         end=end(trail),
         phase=trail.activity.phase if is_live else None,
         phases=None if is_silent else phases(trail),
         device_phases=in_order(trail.by_phase(catalog.DEVICE_PHASE)),
+        device=trail.activity.device if is_live else None,
         pending_collectives=trail.fact(catalog.PENDING_COLLECTIVES),
         step=step(trail),
         steps_per_second=main.steps_per_second if main else None,
@@ -93,7 +93,7 @@ def loss(trail: Trail) -> tuple[bool, float | None]:
 def phases(trail: Trail) -> dict[str, float] | None:
     start, until = names.recent(trail)
     if trail.is_running and until - start >= 1:
-        seconds = slices.host_seconds(trail, start, until)
+        seconds = slices.by_phase(trail, start, until)
     else:
         seconds = trail.by_phase(catalog.PHASE_SECONDS)
     total = sum(seconds.values())

@@ -111,7 +111,7 @@ def _goodput(trail: Trail, findings: tuple[Finding, ...]) -> float | None:
     started = trail.fact(catalog.RANK_START)
     if not in_steps or started is None or trail.latest.heartbeat <= started:
         return None
-    lost = (trail.value(catalog.DATA_WAIT, trail.loop) or 0.0) + trail.stalled_seconds
+    lost = (trail.total(catalog.DATA_WAIT, trail.loop) or 0.0) + trail.stalled_seconds
     life = max(trail.latest.heartbeat, trail.ended) - started
     # A step's duration may include compiling, which the phases tell apart.
     phases = trail.by_phase(catalog.PHASE_SECONDS)

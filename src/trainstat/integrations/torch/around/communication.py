@@ -3,9 +3,13 @@
 import sys
 from typing import Any
 
+import torch
+
 from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
-from trainstat.integrations.torch.patching.probes import as_phase, declare, monitors
-from trainstat.model.phases import COMMUNICATION
+from trainstat.integrations.torch.patching.probes import acting_for, as_phase, declare, monitors
+from trainstat.integrations.torch.polls import collectives
+from trainstat.integrations.torch.polls.device import follower
+from trainstat.model.phases import COMMUNICATION, DATA
 from trainstat.runtime import account
 
 # Within these, NCCL queues a blocking collective on the caller's stream. No `wait` follows.
@@ -14,13 +18,15 @@ _COLLECTIVES = (
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "gather", "scatter"),
     *("alltoall", "alltoall_base", "all_to_all_single", "barrier", "monitored_barrier"),
 )
+# FSDP queues its collectives on streams of its own, and makes the step's stream wait for those.
+_uses_side_streams = False
 
 
 @declare("waiting for other ranks", "torch.distributed")
 def _collectives(probe: Probe, distributed: Any) -> None:
     if not distributed.is_available():
         return
-    waiting = as_phase(COMMUNICATION)
+    waiting = as_phase(COMMUNICATION, _note_stream)
     probe.wrap_native(distributed.Work, "wait", *waiting)
     for name in _COLLECTIVES:
         if name in vars(distributed.ProcessGroup):
@@ -30,6 +36,22 @@ def _collectives(probe: Probe, distributed: Any) -> None:
     # DDP's own, which wait in C++.
     probe.wrap(distributed, "_broadcast_coalesced", *waiting)
     probe.wrap(distributed, "_verify_params_across_processes", *waiting)
+
+
+@declare("waiting for collectives on other streams", "torch.cuda.streams")
+def _streams(probe: Probe, module: Any) -> None:
+    def is_for_collective(args: Args, kwargs: Kwargs) -> bool:
+        # In `data`, the wait is for a copy.
+        return _uses_side_streams and args[0] == follower.stream and acting_for().inside != DATA
+
+    probe.wrap(module, "Stream.wait_event", *as_phase(COMMUNICATION, is_for_collective))
+
+
+def _note_stream(args: Args, kwargs: Kwargs) -> bool:
+    global _uses_side_streams
+    if not _uses_side_streams and (stream := follower.stream) and acting_for().mark:
+        _uses_side_streams = torch.cuda.current_stream(stream.device) != stream
+    return True
 
 
 def _note_pipeline(args: Args, kwargs: Kwargs) -> bool:
@@ -49,6 +71,8 @@ def _groups(probe: Probe, distributed: Any) -> None:
     def joining(args: Args, kwargs: Kwargs) -> bool:
         for monitor in monitors:
             monitor.trains()
+            if monitor.finds_loops:
+                collectives.turn_recorder_on()
         return True
 
     def leaving(args: Args, kwargs: Kwargs) -> None:

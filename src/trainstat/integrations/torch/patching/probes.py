@@ -132,7 +132,7 @@ def _recover() -> None:
 def _forget_in_child() -> None:
     monitors.clear()
     channels.clear()
-    local.thread.sample, local.thread.is_usual = None, False
+    local.thread.mark, local.thread.is_usual = None, False
     _recover()
 
 

@@ -1,93 +1,120 @@
-"""A step's phases on the GPU, where the host runs ahead and its clock says little."""
+"""Follows a GPU through the training thread's phases, with a CUDA event at each change."""
 
-from itertools import pairwise
+import threading
+from collections import deque
 from typing import Any
 
 import torch
 
 from trainstat import catalog
-from trainstat.fold.events import DeviceFinished, DeviceStep
+from trainstat.fold.events import DeviceLost, Event, Got, Left, Reached
 from trainstat.integrations.torch.patching.probes import monitors, record
+from trainstat.model.phases import DATA
 from trainstat.model.values import Labelled
 from trainstat.runtime import clock, process
-from trainstat.store.store import RANK, Store
+from trainstat.store.store import RANK
 from trainstat.tracking import cuda_events
 from trainstat.tracking.threads import Thread
 
-SAMPLE_SECONDS = 1.0  # the least time from one sampled step to the next
-_MAX_EVENTS = 4096
+_ABSENT_SECONDS = 1.5  # since the training thread last asked, before another thread does
+_MAX_MARKS = 1024  # that are not yet read
+# The device's clock is taken to be this slow, which no crystal is. So its times can only drift
+# backwards, and the host's clock sets them right whenever the device has caught up.
+_SECONDS_PER_MS = 0.9998 / 1000
 
 
-class DeviceTimer:
-    """Records an event at each change of phase in a sampled step, and reads them once it is done.
-
-    A sample runs from one update of the weights to the next, so it covers a whole accumulation.
-    """
-
+class Follower:
     def __init__(self) -> None:
-        self._device: Any = None
-        self._stream: Any = None
+        self.stream: Any = None  # the one that the latest backward pass or replay began on
         self._thread: Thread | None = None
-        self._marks: list[tuple[Any, float, str]] = []  # an event, and the phase that begins there
-        self._step = self._first = 0
-        self._next_sample = 0.0
+        self._marks: deque[tuple[Any, float]] = deque()  # an event, and when the host recorded it
+        self._passed: Any = None  # the latest event that the device has passed
+        self._time = self._asked = 0.0  # when it did, and when it was last asked
+        self._reading = threading.Lock()
+        self._is_lost = False
 
-    def name(self, store: Store, device: Any) -> None:
-        """Report the device's UUID as NVIDIA's tools write it. Older torch has none."""
-        if uuid := str(getattr(torch.cuda.get_device_properties(device), "uuid", "")):
-            uuid = uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
-            store.update(RANK, {Labelled(catalog.DEVICE_INFO, (str(device), uuid)): 1})
-
-    def new_step(self, thread: Thread) -> None:
-        thread.is_between_steps, now = False, clock.monotonic()
-        if thread.device is None or thread.device.type != "cuda":
+    def follow(self, thread: Thread, device: Any) -> None:
+        """Called on the training thread, which has put work on `device`."""
+        if self._is_lost:
             return
-        self._step += 1
-        if self._thread and self._thread.sample:
-            self.mark(now, "")
-            self._thread.sample = None
-            record(DeviceStep(now, thread.serial, self._first + 1))
-        if now >= self._next_sample and not cuda_events.capturing() and self.collect():
-            self._next_sample, self._first = now + SAMPLE_SECONDS, self._step
-            self._device, self._stream = thread.device, torch.cuda.current_stream(thread.device)
-            self._thread, thread.sample = thread, self
-            record(DeviceStep(now, thread.serial, self._first))
+        stream, old = torch.cuda.current_stream(device), self.stream
+        if old is None or stream.device != old.device or thread is not self._thread:
+            with self._reading:
+                self._let_go()
+                self.stream, self._thread, thread.mark = stream, thread, self.mark
+            self.read()
+        self.stream = stream
 
-    def mark(self, now: float, phase: str) -> None:
+    def mark(self, event: Event) -> None:
         """Runs within the program's own `phase` too, so it must not raise."""
+        if type(event) is Got or (type(event) is Left and event.phase == DATA):
+            return
         try:
-            if cuda_events.capturing() or len(self._marks) >= _MAX_EVENTS:
-                return self._drop()
-            self._marks.append((cuda_events.record(self._device, self._stream), now, phase))
+            if not cuda_events.capturing():
+                self._marks.append((cuda_events.record(self.stream), event.time))
         except Exception as error:  # noqa: BLE001 (after a CUDA error, every call raises)
-            process.raise_if_from_signal_handler(error)
-            self._drop()
-            for monitor in monitors:
-                monitor.store.faults.report("integration", f"cannot time the GPU: {error!r}", "gpu")
+            self._lose(error)
+        if len(self._marks) % _MAX_MARKS == _MAX_MARKS - 1:
+            self.read()
 
-    def collect(self) -> bool:
-        """Record the latest sample if the device has finished it. False while it has not."""
-        if not (self._marks and self._thread):
-            return True
-        if self._thread.sample or cuda_events.capturing() or not self._marks[-1][0].query():
-            return False
-        spans = tuple(
-            (time, phase, start.elapsed_time(end) / 1000)
-            for (start, time, phase), (end, _, _) in pairwise(self._marks)
-        )
-        self._drop()
-        record(DeviceFinished(clock.monotonic(), self._thread.serial, self._first + 1, spans))
-        return True
+    def read(self) -> None:
+        """Record how far the device has come."""
+        if not self._reading.acquire(blocking=False):
+            return
+        try:
+            if self._thread and not cuda_events.capturing():
+                with torch.cuda.device(self.stream.device):  # a thread starts on device 0
+                    record(self._reached(self._thread))
+        except Exception as error:  # noqa: BLE001
+            self._lose(error)
+        finally:
+            self._reading.release()
+
+    def read_if_absent(self) -> None:
+        """For another thread. Its queries would spoil a capture, which therefore waits for it."""
+        if self._thread and clock.monotonic() - self._asked >= _ABSENT_SECONDS:
+            with cuda_events.no_capture_begins:
+                self.read()
 
     def reset(self) -> None:
-        self._drop()
-        self._next_sample = 0.0
+        self._let_go()
+        self._reading, self._is_lost = threading.Lock(), False
 
-    def _drop(self) -> None:
-        cuda_events.give_back(self._device, [event for event, _, _ in self._marks])
-        self._marks = []
+    def _reached(self, thread: Thread) -> Reached:
+        now, marks, times = clock.monotonic(), self._marks, []
+        while marks and marks[0][0].query():
+            event, recorded = marks.popleft()
+            if self._passed:
+                self._time += max(self._passed.elapsed_time(event), 0.0) * _SECONDS_PER_MS
+                cuda_events.give_back(self.stream.device, self._passed)
+            # It had not passed this mark when it was last asked, and now it has.
+            self._time = min(max(self._time, recorded, self._asked), clock.monotonic())
+            self._passed = event
+            times.append((recorded, self._time))
+        self._asked, is_idle = now, not marks and self.stream.query()
+        return Reached(now, thread.serial, tuple(times), marks[0][1] if marks else now, is_idle)
+
+    def _lose(self, error: Exception) -> None:
+        process.raise_if_from_signal_handler(error)
+        self._is_lost = True
+        self._let_go()
+        record(DeviceLost(clock.monotonic(), 0))
+        for monitor in monitors:
+            monitor.store.faults.report("integration", f"cannot time the GPU: {error!r}", "gpu")
+
+    def _let_go(self) -> None:
         if self._thread:
-            self._thread.sample = None
+            self._thread.mark = None
+        self._thread, self._passed, self._marks = None, None, deque()
 
 
-timer = DeviceTimer()
+def name(device: Any) -> None:
+    """Report the device's UUID as NVIDIA's tools write it. Older torch has none."""
+    if uuid := str(getattr(torch.cuda.get_device_properties(device), "uuid", "")):
+        uuid = uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
+        for monitor in monitors:
+            monitor.store.update(RANK, {Labelled(catalog.DEVICE_INFO, (str(device), uuid)): 1})
+
+
+follower = Follower()
+process.in_forked_child(follower.reset)

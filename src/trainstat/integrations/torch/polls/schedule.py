@@ -28,7 +28,7 @@ class Polls:
         threads.local.thread.next_poll = 0.0
         threads.pollers.append(self._refresh)
         store.closers.append(lambda: threads.pollers.remove(self._refresh))
-        pending = collectives.Pending(self._is_waiting)
+        pending = collectives.Pending(self._is_waiting, store.faults.warn)
         self.in_background: list[Callable[[], object]] = [
             _Poll(store, alive, "torch.compile", compiler.read),
             _Poll(store, alive, "the sequence of collectives", collectives.sequence),

@@ -10,8 +10,8 @@ from trainstat.fold.events import Backward, BackwardEnded
 from trainstat.integrations.torch.patching import probes
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import as_phase, channels, declare, monitors
-from trainstat.integrations.torch.polls.device import timer
-from trainstat.integrations.torch.step import by_hand, forward, losses, optimizer
+from trainstat.integrations.torch.polls import device as gpu
+from trainstat.integrations.torch.step import by_hand, forward, graphs, losses, optimizer
 from trainstat.integrations.torch.step.usual_importlib_bootstrap import differentiating
 from trainstat.model.phases import BACKWARD, COMMUNICATION, COMPILE, FORWARD
 from trainstat.runtime import clock
@@ -73,16 +73,19 @@ def learns(thread: Thread, loss: Any) -> None:
     if thread.inside == FORWARD:
         forward.found_trainer(thread)
     by_hand.weights.look(thread)
-    if thread.device and not by_hand.weights.has_optimizer:  # a compiled one is never seen
-        thread.is_between_steps = True
     value, ticket = (None, 0) if loss is None else losses.read(loss)
     thread.begin(BACKWARD, Backward(clock.monotonic(), thread.serial, value, ticket), channels)
 
 
 def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -> bool | None:
     """Record the start of a pass, and return whether it trains. None: it is not measured."""
-    if thread.inside in (BACKWARD, COMPILE) or probes.in_backward_pass() != -1:
+    if probes.in_backward_pass() != -1:
         return None  # a pass within a pass is a part of it, on whichever thread
+    if graphs.capture and accumulates:
+        loss = None if losses.scaler_is_used or args[0][1:] else losses.of(thread, args[0])
+        graphs.capture.losses.append(None if loss is None else loss.detach())
+    if thread.inside in (BACKWARD, COMPILE):
+        return None
     thread.pretends = probes.is_traced() or (isinstance(root, Tensor) and probes.is_imaginary(root))
     if thread.pretends:
         thread.has_stepped = thread.is_usual = False
@@ -109,13 +112,14 @@ def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -
 
 
 def _runs_on(thread: Thread, device: Any) -> None:
-    if device != thread.device:
-        thread.device = device
-        for monitor in monitors if device else ():
-            if device.type == "cuda":
-                timer.name(monitor.store, device)
-            else:
-                monitor.store.faults.warn(f"forward time is not measured on {device.type} devices")
+    is_new, thread.device = device != thread.device, device
+    if device and device.type == "cuda":
+        if is_new:
+            gpu.name(device)
+        gpu.follower.follow(thread, device)
+    elif device and is_new:
+        for monitor in monitors:
+            monitor.store.faults.warn(f"forward time is not measured on {device.type} devices")
 
 
 def _autograd_is_compiled() -> bool:

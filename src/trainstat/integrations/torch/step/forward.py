@@ -15,7 +15,6 @@ from trainstat.integrations.torch.patching.dynamo import never_compiled, skip_fr
 from trainstat.integrations.torch.patching.like_importlib_bootstrap import call_module
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import channels, declare
-from trainstat.integrations.torch.polls.device import timer
 from trainstat.integrations.torch.step import models, optimizer
 from trainstat.integrations.torch.step.models import Model, known, watched
 from trainstat.model.phases import FORWARD
@@ -35,11 +34,8 @@ def began(args: Args, kwargs: Kwargs) -> Call | None:
     if (call := _look_closely(thread, args[0], args[1:], kwargs)) is None:
         return None
     model = call[1]
-    if grad := is_grad_enabled():
-        if thread.trained is None and model.has_weights:
-            thread.trained = model
-        if thread.is_between_steps:
-            timer.new_step(thread)
+    if (grad := is_grad_enabled()) and thread.trained is None and model.has_weights:
+        thread.trained = model
     facts = model.serial, grad, getattr(model.module(), "training", False), model.has_weights
     thread.begin(FORWARD, Called(clock.monotonic(), thread.serial, *facts), channels)
     thread.inside, thread.call = FORWARD, call
@@ -60,9 +56,9 @@ def ended(call: Call, result: object) -> None:
         model.is_open, rows = False, None
     else:
         return  # it has turned out to be a trainer
-    # On a device, the host might time only the launch of the kernels.
-    on_host = thread.device is None if thread.learns else _is_on_host(model)
-    facts = rows, shape[1] if len(shape) > 1 else 0, on_host and result is not RAISED
+    # On a device that is not followed, the host might time only the launch of the kernels.
+    is_timed = bool(thread.mark) or (thread.device is None if thread.learns else _is_on_host(model))
+    facts = rows, shape[1] if len(shape) > 1 else 0, is_timed and result is not RAISED
     thread.end(Returned(now := clock.monotonic(), thread.serial, *facts), channels)
     if result is RAISED:
         blame(FORWARD)

@@ -13,7 +13,7 @@ from trainstat.fold.events import Entered, Updated
 from trainstat.integrations.torch.patching.dynamo import never_compiled
 from trainstat.integrations.torch.patching.probe import Probe
 from trainstat.integrations.torch.patching.probes import channels, declare, is_traced, monitors
-from trainstat.integrations.torch.step import losses
+from trainstat.integrations.torch.step import graphs, losses
 from trainstat.integrations.torch.step.by_hand import weights
 from trainstat.model.phases import COMPILE, OPTIMIZER
 from trainstat.runtime import clock, words
@@ -37,6 +37,8 @@ def _before(optimizer: Any) -> None:
         forget_raised(thread, beginning=True)
     if thread.stepping:  # one optimiser's step calls another's, or its base class's
         thread.stepping += 1
+    elif graphs.capture:
+        graphs.capture.optimizers[serial_of(optimizer)] = None
     elif not (thread.pretends or thread.inside == COMPILE):
         if (_len_torch_dispatch_stack() or not thread.learns) and is_traced():
             return
@@ -59,7 +61,7 @@ def _after(optimizer: Any) -> None:
     thread.end(Updated(clock.monotonic(), thread.serial, serial, plain), channels)
     if rate is not plain:
         losses.measure("lr", rate)
-    thread.stepping, thread.has_stepped, thread.is_between_steps = 0, True, bool(thread.device)
+    thread.stepping, thread.has_stepped = 0, True
     weights.has_optimizer, weights.before = True, ()
     thread.optimizer = weakref.ref(optimizer), serial
 
