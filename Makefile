@@ -27,9 +27,10 @@ test-core:
 	.venv-core/bin/pip install -q -e . --group test $(if $(LOWEST),$(FLOORS))
 	.venv-core/bin/pytest $(QUICK) $(ARGS)
 
-# The checks that need a GPU. It installs nothing: PYTHON must have PyTorch and trainstat's dependencies.
+# The simulator's scenarios on real GPUs, of which most need three. It installs nothing: PYTHON must
+# have a CUDA build of PyTorch, Accelerate and the `test` group.
 test-gpu:
-	PYTHONPATH=src $(PYTHON) -m tests.gpu
+	TEST_DEVICE=cuda PYTHONPATH=src $(PYTHON) -m pytest tests/device $(ARGS)
 
 # The unmodified programs that need only PyTorch, on its lowest declared version.
 test-lowest-torch:

@@ -47,6 +47,8 @@ def metrics(born: float, now: float, moved: float, stuck_in: str) -> Iterator[tu
         'training_samples_per_second{WHO,name="train"}': 64 * moving,
         'training_batches_per_second{WHO,name="train"}': 2 * moving,
         'training_data_wait_seconds_total{WHO,name="train"}': SHARES["data"] * worked,
+        'training_device_data_wait_seconds_total{WHO,name="train"}': SHARES["data"] * worked,
+        "rank_device_last_progress_timestamp_seconds{WHO}": moved,
         'training_step_duration_seconds_count{WHO,name="train"}': 2 * worked,
         'training_step_duration_seconds_sum{WHO,name="train"}': worked,
         'training_forward_duration_seconds_count{WHO,name="train"}': 2 * worked,
@@ -61,6 +63,7 @@ def metrics(born: float, now: float, moved: float, stuck_in: str) -> Iterator[tu
     for phase, share in SHARES.items():
         seconds = share * worked + (now - moved) * (phase == stuck_in)
         yield f'rank_phase_seconds_total{{WHO,phase="{phase}"}}', seconds
+        yield f'rank_device_seconds_total{{WHO,phase="{phase}"}}', seconds
     for phase in ("forward", "backward", "optimizer"):
         yield f'rank_device_phase_seconds{{WHO,phase="{phase}"}}', SHARES[phase] / 2
 

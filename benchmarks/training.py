@@ -24,7 +24,7 @@ from tests.fold.script import Script
 from tests.support import ROOT, free_port, get, wait_for
 from tests.support.scrape import scrape
 from trainstat.fold.state import State
-from trainstat.fold.totals import Totals
+from trainstat.fold.totals import Ledger, Totals
 from trainstat.launch import instrumenting
 
 ROUNDS, T_95 = 24, 2.069  # Student's t for ROUNDS - 1 degrees of freedom
@@ -95,7 +95,7 @@ def one_round(sides: dict, shape: tuple, steps: int, turns: int) -> dict[str, fl
 def folding() -> float:
     """The seconds that the fold takes for each step, over a second's worth of them."""
     (script := Script()).train([64] * 80)
-    empty = Totals(State.at_birth(0.0))
+    empty = Totals(Ledger(State.at_birth(0.0)))
     return interleaved(partial(empty.fold, script.events), rounds=10)[0] / 80
 
 

@@ -13,11 +13,13 @@ from queries import (
     SILENT,
     SINCE_PROGRESS,
     TIME_LEFT,
+    by_device,
     live,
     running,
 )
 
 _WAITS = 'phase=~"startup|data|communication|checkpoint|evaluation|compile"'
+_WAITING = by_device(f"rate($rank_phase_seconds_total{{{_WAITS}}}[])")
 _USUAL_STEP = "$training_step_duration_seconds_sum / ($training_step_duration_seconds_count > 0)"
 _STALLED = (
     f"({SINCE_PROGRESS} > 60 + 5 * max by (run, rank) ({_USUAL_STEP}))"
@@ -26,7 +28,7 @@ _STALLED = (
 # The share of each rank's time that is lost. A rank that states no phases has only its data wait.
 LOSING = running(
     f"(({_STALLED}) > bool 0"
-    f" or sum by (run, rank) (rate($rank_phase_seconds_total{{{_WAITS}}}[]))"
+    f" or sum by (run, rank) ({_WAITING})"
     f" or sum by (run, rank) ({DATA_WAIT}))"
 )
 # A process that never steps stays in start-up, and has lost nothing.

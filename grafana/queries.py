@@ -3,6 +3,8 @@
 None needs a recording rule.
 """
 
+from trainstat.catalog import ON_DEVICE
+
 HEARTBEAT_AGE = "time() - $rank_heartbeat_timestamp_seconds"
 # A rank's copies can disagree: once killed it pushes no more, and once requeued it lingers on its
 # old node. The copy with the latest heartbeat counts; within five seconds, an ending wins.
@@ -46,29 +48,42 @@ def once(expr):
     return f"({expr} / on (run, rank) group_left () $training_ranks_per_sample or {expr})"
 
 
+def by_device(expr):
+    """`expr` of the GPU's times for the ranks that have one, and of the host's for the rest."""
+    on_device = expr
+    for host, device in ON_DEVICE.items():
+        host, device = (metric.name.removeprefix("trainstat_") for metric in (host, device))
+        on_device = on_device.replace(f"${host}", f"${device}")
+    return f"({on_device} or ignoring (phase) {expr})"
+
+
 SAMPLES = live(once("$training_samples_per_second"))
 _TRAINING_SAMPLES = live(once('$training_samples_per_second{name!="eval"}'))
 # Evaluation is left out, unless a run does nothing else.
 RUN_SAMPLES = f"(sum by (run) ({_TRAINING_SAMPLES}) or sum by (run) ({SAMPLES}))"
 STEPS = live("$training_batches_per_second")
-STEP_TIME = live("$training_mean_batch_seconds")
+STEP_TIME = live(
+    "(rate($training_device_step_duration_seconds_sum[])"
+    " / (rate($training_device_step_duration_seconds_count[]) > 0)"
+    " or $training_mean_batch_seconds)"
+)
 LAST_STEP = live("$training_last_step_timestamp_seconds")
-DATA_WAIT = "rate($training_data_wait_seconds_total[])"
+DATA_WAIT = by_device("rate($training_data_wait_seconds_total[])")
 REQUESTS = "rate($pool_hits_total[]) + rate($pool_misses_total[])"
 MISS_RATIO = f"rate($pool_misses_total[]) / ({REQUESTS} > 0)"
 
 
 def shares(matchers=""):
     """The share of each rank's time in each phase, for ranks whose reports still change."""
-    rates = f"rate($rank_phase_seconds_total{{{matchers}}}[])"
+    rates = by_device(f"rate($rank_phase_seconds_total{{{matchers}}}[])")
     return f"({rates} / ignoring (phase) group_left () (sum without (phase) ({rates}) > 0))"
 
 
 PHASES = running(shares())
-SINCE_PROGRESS = "time() - $rank_last_progress_timestamp_seconds"
+SINCE_PROGRESS = f"time() - {by_device('$rank_last_progress_timestamp_seconds')}"
 
 # A step counts when it ends, so a stall reads 0. The clamp cuts off the jump after it.
-_IN_STEPS = (
+_IN_STEPS = by_device(
     'rate($training_step_duration_seconds_sum{name!="eval"}[])'
     ' - rate($training_data_wait_seconds_total{name!="eval"}[])'
 )

@@ -17,6 +17,7 @@ from queries import (
     STEP_TIME,
     STEPS,
     TIME_LEFT,
+    by_device,
     live,
     newest,
     once,
@@ -29,11 +30,11 @@ FORWARD = (
     "rate($training_forward_duration_seconds_sum[])"
     " / (rate($training_forward_duration_seconds_count[]) > 0)"
 )
-STEP_BUCKETS = "sum by (name, le) (rate($training_step_duration_seconds_bucket[]))"
+STEP_BUCKETS = f"sum by (name, le) ({by_device('rate($training_step_duration_seconds_bucket[])')})"
 # The name of this one is not a loop's.
 SEQUENCE = '$training_collective_sequence{name=~".*"}'
 LEADER = 'scalar(max($training_collective_sequence{name=~".*", rank=~".*"}))'
-WORK = "forward|backward|optimizer"
+WORK = "forward|backward|optimizer|cuda_graph"
 MEMORY = running("$rank_memory_bytes")
 
 
@@ -310,8 +311,7 @@ BOARD = board(
         ),
         graph(
             "GPU time by phase",
-            "For one sampled step on the average rank. The phases above are the host's, which runs"
-            " ahead of the GPU.",
+            "For one step on the average rank.",
             "s",
             {"{{phase}}": f"avg by (phase) ({live('$rank_device_phase_seconds')})"},
             stacked=True,

@@ -251,22 +251,47 @@ groups:
       # ---- Hangs ----
 
       # How long a rank has made no progress, once that is over a minute, with the phase that it is in.
+      # Both are its GPU's, if it has one that reports: the thread runs ahead of that.
       # Between steps, one that has a child process that trains is waiting for that.
       - record: trainstat:rank_stuck_seconds
         expr: |
-          sgn(irate(trainstat_rank_phase_seconds_total[3m]) > 0.5) * ignoring (phase) group_left () (
-            trainstat:rank_heartbeat_timestamp_seconds:last30m
-            - last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m]) > 1 * 60
+          sgn(
+            irate(trainstat_rank_device_seconds_total[3m]) > 0.5
+            or ignoring (phase) irate(trainstat_rank_phase_seconds_total[3m]) > 0.5
+          ) * ignoring (phase) group_left () (
+            trainstat:rank_heartbeat_timestamp_seconds:last30m - (
+              last_over_time(trainstat_rank_device_last_progress_timestamp_seconds[2m])
+              or last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m])
+            ) > 1 * 60
             and trainstat:rank_live
           )
-          unless (trainstat_rank_phase_seconds_total{phase!~"data|forward|backward|optimizer|communication"}
+          unless (trainstat_rank_phase_seconds_total{phase!~"data|forward|backward|optimizer|cuda_graph|communication"}
                   and ignoring (phase) max_over_time(trainstat_rank_child_ranks[2m]) > 0)
 
-      # Stuck, but waiting for other ranks. NCCL does not block the thread, so there the phase does not tell.
+      # Stuck where its GPU may be in a collective, unseen: in a CUDA graph, or with the GIL held, as
+      # in a full launch queue, so that nobody can ask it.
+      - record: trainstat:rank_stuck_seconds:unseen
+        expr: |
+          trainstat:rank_stuck_seconds{phase="cuda_graph"}
+          or trainstat:rank_stuck_seconds{phase=~"data|forward|backward|optimizer|other"}
+            and irate(trainstat_rank_device_seconds_total[3m]) == 0
+
+      # Stuck on a GPU that has not reached a collective.
+      - record: trainstat:rank_stuck_seconds:behind
+        expr: |
+          trainstat:rank_stuck_seconds{phase!~"communication|cuda_graph"}
+          and irate(trainstat_rank_device_seconds_total[3m]) > 0.5
+
+      # Stuck, but waiting for other ranks. Not every wait shows as a phase, so a pending collective counts
+      # too. But a thread also queues those that its GPU never reaches: the run's only GPU that is behind
+      # waits for nobody.
       - record: trainstat:rank_stuck_seconds:waiting
         expr: |
           trainstat:rank_stuck_seconds{phase="communication"}
+          or trainstat:rank_stuck_seconds:unseen
           or trainstat:rank_stuck_seconds and ignoring (phase) last_over_time(trainstat_rank_pending_collectives[2m]) > 0
+            unless (trainstat:rank_stuck_seconds:behind
+                    and on (namespace, run) count by (namespace, run) (trainstat:rank_stuck_seconds:behind) == 1)
 
       # Stuck in its own work for longer than that can rightly take. Inside a step of a running loop,
       # that is 90 s and five average steps. Anywhere else it is 20 minutes: in start-up, the first step,
@@ -547,7 +572,9 @@ groups:
 
       # These two are for graphs. The alerts below use shorter windows.
       - record: trainstat:training_data_wait:rate5m
-        expr: rate(trainstat_training_data_wait_seconds_total[5m]) and ignoring (name) trainstat:rank_live
+        expr: |
+          (rate(trainstat_training_device_data_wait_seconds_total[5m]) or rate(trainstat_training_data_wait_seconds_total[5m]))
+          and ignoring (name) trainstat:rank_live
 
       - record: trainstat:training_forward_duration_seconds:mean5m
         expr: |
@@ -555,11 +582,11 @@ groups:
           / (rate(trainstat_training_forward_duration_seconds_count[5m]) > 0)
           and ignoring (name) trainstat:rank_live
 
-      # The share of its time that a rank waits for batches. A run that stood still in the last
-      # 3 minutes is left out: one long wait is a pause or a hang, not slowness.
+      # The share of its time that a rank waits for batches, with its GPU idle if it has one. A run that
+      # stood still in the last 3 minutes is left out: one long wait is a pause or a hang, not slowness.
       - record: trainstat:training_data_wait:rate2m
         expr: |
-          rate(trainstat_training_data_wait_seconds_total[2m])
+          (rate(trainstat_training_device_data_wait_seconds_total[2m]) or rate(trainstat_training_data_wait_seconds_total[2m]))
           and ignoring (name) trainstat:rank_live
           unless on (namespace, run) present_over_time(trainstat:rank_stuck_seconds{phase="data"}[3m])
 
@@ -603,11 +630,14 @@ groups:
           and ignoring (name) trainstat:rank_live
 
       # Seconds a step in each phase of a rank's own work, from the best source that it has: the GPU's
-      # events, else the training thread's time, else the forward pass alone, as in trainstat 0.1.
-      # A run that stood still in the last 3 minutes is left out.
+      # time, else its sampled steps as in trainstat 0.2, else the training thread's time, else the
+      # forward pass alone as in 0.1. A run that stood still in the last 3 minutes is left out.
       - record: trainstat:rank_phase_seconds:per_step2m
         expr: |
           (
+            rate(trainstat_rank_device_seconds_total{phase!~"data|communication|startup|checkpoint|evaluation|compile"}[2m])
+              / ignoring (phase, name) group_left (name) trainstat:training_steps:rate2m
+            or ignoring (phase, name)
             avg_over_time(trainstat_rank_device_phase_seconds{phase!~"data|communication|startup|checkpoint|evaluation|compile"}[2m])
               * ignoring (phase, name) group_left (name) sgn(trainstat:training_steps:rate2m)
             or ignoring (phase, name)
@@ -695,7 +725,7 @@ groups:
           and ignoring (phase) trainstat_rank_phase_seconds_total{phase="optimizer"} > 0
           and ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase="forward"}[5m]) > 0
           and trainstat:rank_live
-          unless ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase=~"backward|optimizer"}[5m]) > 0
+          unless ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase=~"backward|optimizer|cuda_graph"}[5m]) > 0
         for: 5m
         labels:
           severity: critical

@@ -194,17 +194,34 @@ spec:
           expr: count by (namespace, run) (trainstat:rank_live)
         - record: trainstat:rank_stuck_seconds
           expr: |
-            sgn(irate(trainstat_rank_phase_seconds_total[3m]) > 0.5) * ignoring (phase) group_left () (
-              trainstat:rank_heartbeat_timestamp_seconds:last30m
-              - last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m]) > 1 * 60
+            sgn(
+              irate(trainstat_rank_device_seconds_total[3m]) > 0.5
+              or ignoring (phase) irate(trainstat_rank_phase_seconds_total[3m]) > 0.5
+            ) * ignoring (phase) group_left () (
+              trainstat:rank_heartbeat_timestamp_seconds:last30m - (
+                last_over_time(trainstat_rank_device_last_progress_timestamp_seconds[2m])
+                or last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m])
+              ) > 1 * 60
               and trainstat:rank_live
             )
-            unless (trainstat_rank_phase_seconds_total{phase!~"data|forward|backward|optimizer|communication"}
+            unless (trainstat_rank_phase_seconds_total{phase!~"data|forward|backward|optimizer|cuda_graph|communication"}
                     and ignoring (phase) max_over_time(trainstat_rank_child_ranks[2m]) > 0)
+        - record: trainstat:rank_stuck_seconds:unseen
+          expr: |
+            trainstat:rank_stuck_seconds{phase="cuda_graph"}
+            or trainstat:rank_stuck_seconds{phase=~"data|forward|backward|optimizer|other"}
+              and irate(trainstat_rank_device_seconds_total[3m]) == 0
+        - record: trainstat:rank_stuck_seconds:behind
+          expr: |
+            trainstat:rank_stuck_seconds{phase!~"communication|cuda_graph"}
+            and irate(trainstat_rank_device_seconds_total[3m]) > 0.5
         - record: trainstat:rank_stuck_seconds:waiting
           expr: |
             trainstat:rank_stuck_seconds{phase="communication"}
+            or trainstat:rank_stuck_seconds:unseen
             or trainstat:rank_stuck_seconds and ignoring (phase) last_over_time(trainstat_rank_pending_collectives[2m]) > 0
+              unless (trainstat:rank_stuck_seconds:behind
+                      and on (namespace, run) count by (namespace, run) (trainstat:rank_stuck_seconds:behind) == 1)
         - record: trainstat:rank_stuck_seconds:overdue
           expr: |
             (
@@ -422,7 +439,9 @@ spec:
               {{ $value | humanizePercentage }} of its speed in the hour before.
             runbook_url: docs/runbooks.md#trainstatthroughputdrop
         - record: trainstat:training_data_wait:rate5m
-          expr: rate(trainstat_training_data_wait_seconds_total[5m]) and ignoring (name) trainstat:rank_live
+          expr: |
+            (rate(trainstat_training_device_data_wait_seconds_total[5m]) or rate(trainstat_training_data_wait_seconds_total[5m]))
+            and ignoring (name) trainstat:rank_live
         - record: trainstat:training_forward_duration_seconds:mean5m
           expr: |
             rate(trainstat_training_forward_duration_seconds_sum[5m])
@@ -430,7 +449,7 @@ spec:
             and ignoring (name) trainstat:rank_live
         - record: trainstat:training_data_wait:rate2m
           expr: |
-            rate(trainstat_training_data_wait_seconds_total[2m])
+            (rate(trainstat_training_device_data_wait_seconds_total[2m]) or rate(trainstat_training_data_wait_seconds_total[2m]))
             and ignoring (name) trainstat:rank_live
             unless on (namespace, run) present_over_time(trainstat:rank_stuck_seconds{phase="data"}[3m])
         - alert: TrainstatDataWaitStraggler
@@ -468,6 +487,9 @@ spec:
         - record: trainstat:rank_phase_seconds:per_step2m
           expr: |
             (
+              rate(trainstat_rank_device_seconds_total{phase!~"data|communication|startup|checkpoint|evaluation|compile"}[2m])
+                / ignoring (phase, name) group_left (name) trainstat:training_steps:rate2m
+              or ignoring (phase, name)
               avg_over_time(trainstat_rank_device_phase_seconds{phase!~"data|communication|startup|checkpoint|evaluation|compile"}[2m])
                 * ignoring (phase, name) group_left (name) sgn(trainstat:training_steps:rate2m)
               or ignoring (phase, name)
@@ -538,7 +560,7 @@ spec:
             and ignoring (phase) trainstat_rank_phase_seconds_total{phase="optimizer"} > 0
             and ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase="forward"}[5m]) > 0
             and trainstat:rank_live
-            unless ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase=~"backward|optimizer"}[5m]) > 0
+            unless ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase=~"backward|optimizer|cuda_graph"}[5m]) > 0
           for: 5m
           labels:
             severity: critical

@@ -42,7 +42,8 @@ def is_evaluation(name: str) -> bool:
 
 def may_hide_wait(activity: Activity) -> bool:
     """Whether the rank's GPU may be in a collective, for all that can be seen of it."""
-    return activity.device is not None and activity.device.phase in (None, CUDA_GRAPH)
+    device = activity.device
+    return bool(device and device.phase in (None, CUDA_GRAPH) and activity.phase not in SET_ASIDE)
 
 
 class Stall(Struct, frozen=True):

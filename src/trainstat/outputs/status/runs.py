@@ -16,6 +16,7 @@ from trainstat.model.status import Rank, Run, ShownEnding
 from trainstat.outputs.status import charts, figures, names, ranks
 
 _FORECAST_SECONDS = 600.0  # of the past, evaluations and checkpoints included
+_DEVICE_LAG_SECONDS = 3.0  # by which a GPU's times can be older than their snapshot
 
 
 def describe(job: Job, id: str, findings: tuple[Finding, ...], charted: Table) -> Run:
@@ -115,6 +116,8 @@ def _goodput(trail: Trail, findings: tuple[Finding, ...]) -> float | None:
     life = max(trail.latest.heartbeat, trail.ended) - started
     # A step's duration may include compiling, which the phases tell apart.
     phases = trail.by_phase(catalog.PHASE_SECONDS)
+    if trail.has_device:
+        life = max(sum(phases.values()), life - _DEVICE_LAG_SECONDS)
     most = life - sum(phases.get(phase, 0.0) for phase in (*SET_ASIDE, "data"))
     useful, table = max(min(in_steps - lost, most), 0.0), trail.table
     if skips := [f for f in findings if f.cause == "no_updates" and f.rank in (None, trail.rank)]:

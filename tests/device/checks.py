@@ -1,15 +1,17 @@
-"""The checks that need a real CUDA device: `make test-gpu`. They need no pytest.
+"""Checks of one process on one device. Each is a program, since they set up CUDA differently.
 
-Each is a program of its own, since they set up the allocator differently.
+On a machine with a GPU and no pytest, run them as `python -m tests.device.checks`.
 """
 
 import gc
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import weakref
 
 import prometheus_client
 import torch
@@ -17,7 +19,8 @@ import torch
 import trainstat
 from trainstat.integrations.torch import instrument
 
-LIMIT_SECONDS = 60  # for each of the seven
+LIMIT_SECONDS = 120  # for each
+NAME = {"name": "default"}
 page = prometheus_client.CollectorRegistry()
 
 
@@ -75,9 +78,64 @@ def phases_are_the_devices_and_nothing_synchronises():
     assert value("rank_device_phase_seconds", phase="backward") < truth / 4
     assert value("training_scalar", name="default", key="loss") == last
     assert value("training_nonfinite_total", name="default", key="loss") == 1
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    uuids = subprocess.check_output(query, text=True).split()
-    assert any(value("rank_device_info", device="cuda:0", uuid=uuid) for uuid in uuids)
+    seconds = [value(f"training_forward_duration_seconds_{x}", **NAME) for x in ("sum", "count")]
+    assert math.isclose(seconds[0] / seconds[1], truth, rel_tol=0.2), (seconds, truth)
+    uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    assert value("rank_device_info", device="cuda:0", uuid=uuid)
+    assert not shutil.which("nvidia-smi") or uuid in subprocess.getoutput("nvidia-smi -L")
+
+
+def nothing_is_shown_before_the_device_gets_there():
+    model, optimizer = job()
+    batch = torch.ones(8, 1024, device="cuda")
+    instrument(model)
+    step(model, optimizer, batch), torch.cuda.synchronize()
+    torch.cuda._sleep(10**10)
+    for index in trainstat.track(range(3), samples=8):
+        trainstat.log({"loss": step(model, optimizer, batch) * (math.nan if index == 1 else 1)})
+    time.sleep(2)
+    assert value("training_step_duration_seconds_count", **NAME) == 3
+    assert not value("training_device_step_duration_seconds_count", **NAME)
+    assert value("training_scalar", key="loss", **NAME) is None
+    assert time.time() - value("rank_device_last_progress_timestamp_seconds") > 1.5
+    torch.cuda.synchronize()
+    assert value("training_device_step_duration_seconds_count", **NAME) == 3
+    assert value("training_nonfinite_total", key="loss", **NAME) == 1
+
+
+def events_are_reused_and_never_freed():
+    made, new = [], torch.cuda.Event.__new__
+
+    def counting(*args, **kwargs):
+        made.append(weakref.ref(event := new(*args, **kwargs)))
+        return event
+
+    torch.cuda.Event.__new__ = counting
+    model, optimizer = job(8)
+    with trainstat.start(port=0):
+        instrument(model)
+        for _ in range(100):
+            step(model, optimizer, torch.ones(8, 8, device="cuda")).item()
+            value("rank_device_seconds_total")
+    gc.collect()
+    assert 0 < len(made) < 20, len(made)
+    assert all(event() is not None for event in made)
+
+
+def a_device_that_fails_is_no_longer_shown():
+    def query(_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    model, optimizer = job(8)
+    instrument(model)
+    step(model, optimizer, batch := torch.ones(8, 8, device="cuda")).item()
+    assert value("rank_device_seconds_total", phase="backward") is not None
+    torch.cuda.Event.query = query
+    for _ in range(2):
+        step(model, optimizer, batch)
+        assert value("rank_device_seconds_total", phase="backward") is None
+    assert value("exporter_errors_total", kind="integration") == 1
+    sys.exit()
 
 
 def losses_are_identical():
@@ -100,6 +158,7 @@ def a_graph_can_be_captured():
     torch.cuda.synchronize(), time.sleep(1.1)
     with torch.cuda.graph(graph):
         trainstat.log({"loss": (loss := step(model, optimizer, batch))})
+        time.sleep(3)  # in which another thread would ask the device
     graph.replay()
     assert math.isfinite(loss.item())
 
@@ -131,6 +190,9 @@ CHECKS = [
     (only_growing_shapes_miss, "expandable_segments:False"),
     (only_growing_shapes_miss, "expandable_segments:True"),
     (phases_are_the_devices_and_nothing_synchronises, ""),
+    (nothing_is_shown_before_the_device_gets_there, ""),
+    (events_are_reused_and_never_freed, ""),
+    (a_device_that_fails_is_no_longer_shown, ""),
     (losses_are_identical, ""),
     (a_graph_can_be_captured, ""),
     (forked_workers_survive_a_collection, ""),
@@ -138,10 +200,10 @@ CHECKS = [
 ]
 
 
-def passes(check, allocator):
+def passes(check, allocator, on_device=()):
     with tempfile.TemporaryDirectory() as folder:
         variables = {"PYTORCH_CUDA_ALLOC_CONF": allocator, "TRAINSTAT_DIR": folder}
-        command = [sys.executable, "-m", "tests.gpu", check.__name__]
+        command = [sys.executable, *on_device, __file__, check.__name__]
         environment = os.environ | variables | {"NCCL_SOCKET_IFNAME": "lo"}
         try:
             passed = not subprocess.call(command, env=environment, timeout=LIMIT_SECONDS)

@@ -1,0 +1,26 @@
+"""What the shipped alerts would make of a real job, if it went on as it does now."""
+
+import time
+
+from tests.deploy.history import PUSHED, SCRAPED, History
+from tests.support.scrape import scrape
+
+
+def watch(job, folder, meanwhile):
+    """A history of 12 minutes, drawn through the scrapes before and after `meanwhile`."""
+    began, before = time.monotonic(), scrape(job.port).series
+    meanwhile()
+    seconds, after = time.monotonic() - began, scrape(job.port).series
+    history = History(folder, [(SCRAPED, 15), (PUSHED, 60)], minutes=12)
+    for (name, pairs), value in after.items():
+        labels, rate = dict(pairs), (value - before.get((name, pairs), value)) / seconds
+        if "rank" not in labels or "le" in labels:
+            continue
+        if name.endswith("_timestamp_seconds"):
+            rate = rate > 0.5
+        elif not name.endswith(("_total", "_sum", "_count", "_sequence")):
+            rate = 0
+        del labels["run"]
+        line = lambda t, value=value, rate=rate: value + rate * 60 * t  # noqa: E731
+        history.gauge(name.removeprefix("trainstat_"), line, rank=labels.pop("rank"), more=labels)
+    return history

@@ -1,0 +1,89 @@
+"""Unmodified jobs on GPUs with nothing wrong: no alarm, true figures, and no change."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.device import alerts
+from tests.device.conftest import JOB
+from tests.support import free_port
+
+pytestmark = pytest.mark.timeout(600)
+POINTS = 0.05
+
+
+def truth(folder, rank):
+    return json.loads((folder / f"{rank}.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("kind", "orders"),
+    [
+        *[("ddp", ""), ("ddp,item", ""), ("fsdp", ""), ("accelerate", ""), ("graph", "")],
+        *[("ddp,reentrant", ""), ("ddp,compiled=50", ""), ("alone,workers=1", "")],
+        ("ddp", "data:all"),  # the loader is slow, but the GPU has work meanwhile
+    ],
+)
+def test_a_healthy_job_raises_nothing_and_its_figures_are_true(
+    start, device, tmp_path, kind, orders
+):
+    with start(kind, orders) as job:
+        while not (ranks := job.until(job.ranks)) or min(r["step"] or 0 for r in ranks) < 20:
+            job.finds_nothing(1)
+        history = alerts.watch(job, tmp_path, lambda: job.finds_nothing(42))
+        [run] = job.status()["runs"]
+        truths = [truth(tmp_path, r["rank"]) for r in run["ranks"] if device == "simulator"]
+    history.quiet()
+    assert not any(rank["errors"] for rank in run["ranks"])
+    for rank, true in zip(run["ranks"], truths, strict=False):
+        assert true["violations"] == {}, true["stacks"]
+        at_work = true["busy"] + true["waiting"] * ("compiled" not in kind)
+        waited = true["idle_loading"] / (at_work + true["idle_loading"])
+        assert rank["loops"][0]["data_wait_share"] == pytest.approx(waited, abs=POINTS)
+        # The simulator's clock starts after torch is imported, which the rank's life includes.
+        goodput = at_work / (rank["heartbeat"] - rank["started"])
+        print(kind, orders, run["goodput"], goodput, rank["loops"][0]["data_wait_share"], waited)
+        assert run["goodput"] == pytest.approx(goodput, abs=POINTS)
+        assert ("compiled" in kind) <= (rank["phases"].get("backward", 0) < 0.7)
+
+
+@pytest.mark.usefixtures("simulator")
+def test_data_wait_is_the_time_for_which_the_device_idles(start, tmp_path):
+    with start("ddp", "starve:all") as job:
+        job.finds(("input_bound", None, "data"))
+        before = truth(tmp_path, 0)
+        job.until(lambda: truth(tmp_path, 0)["seconds"] > before["seconds"] + 10)
+        after, rank = truth(tmp_path, 0), job.ranks()[0]
+    idle, seconds = (after[key] - before[key] for key in ("idle_loading", "seconds"))
+    assert rank["loops"][0]["data_wait_share"] == pytest.approx(idle / seconds, abs=POINTS)
+    assert rank["phases"]["data"] == pytest.approx(idle / seconds, abs=POINTS)
+
+
+@pytest.mark.parametrize(
+    "kind", ["ddp,item,reentrant", "fsdp", "accelerate", "graph", "alone,workers=1"]
+)
+def test_a_job_has_the_same_results_and_synchronisations(start, device, on_device, tmp_path, kind):
+    def outcome(output, folder, ranks):
+        truths = [truth(folder, rank) for rank in range(ranks) if device == "simulator"]
+        counts = [(each["synchronisations"], each["violations"]) for each in truths]
+        return sorted(re.findall("digest .*", output)), counts
+
+    with start(f"{kind},steps=60", "save:all") as job:
+        [run] = job.ended()["runs"]
+    ranks, bare = len(run["ranks"]), tmp_path / "bare"
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
+    launcher = [*launcher, f"--master-port={free_port()}"] * (ranks > 1)
+    command = [sys.executable, *launcher, *on_device, JOB, f"{kind},steps=60", job.orders]
+    variables = {"SIMULATOR_TRUTH": str(bare), "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output(command, env=os.environ | variables, text=True)
+    digests, counts = outcome(output, bare, ranks)
+    assert outcome(job.log.read_text(), tmp_path, ranks) == (digests, counts)
+    assert (len(digests), any(violations for _, violations in counts)) == (ranks, False)
+    warm_up = 11 if kind == "graph" else 0
+    for rank, digest in zip(run["ranks"], digests, strict=True):
+        assert (rank["step"], rank["loops"][0]["steps"]) == (60 + warm_up, 60 + warm_up)
+        assert rank["loss"] == pytest.approx(float(digest.split()[-1]), abs=1e-6)
