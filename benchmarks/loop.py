@@ -4,6 +4,7 @@
 """
 
 import itertools
+import os
 import sys
 import time
 from contextlib import nullcontext
@@ -13,11 +14,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
+
 
 def steps(width, wait=0.0, how=None):
     torch.manual_seed(0)
     layers = [nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(4)]
-    model = nn.Sequential(*layers, nn.Linear(width, 1))
+    model = nn.Sequential(*layers, nn.Linear(width, 1)).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = DataLoader(TensorDataset(torch.randn(6400, width), torch.randn(6400, 1)), 64)
     if how == "explicit":
@@ -33,6 +36,8 @@ def steps(width, wait=0.0, how=None):
         traceml.init()
     while True:
         for x, y in loader:
+            if DEVICE != "cpu":
+                x, y = x.to(DEVICE, non_blocking=True), y.to(DEVICE, non_blocking=True)
             with traceml.trace_step(model) if traced else nullcontext():
                 optimizer.zero_grad()
                 nn.functional.mse_loss(model(x), y).backward()
@@ -46,6 +51,8 @@ def turn(loop, count):
     started = time.perf_counter()
     for _ in itertools.islice(loop, count):
         pass
+    if DEVICE != "cpu":
+        torch.cuda.synchronize()
     return (time.perf_counter() - started) / count
 
 

@@ -1,5 +1,6 @@
 """Each test here takes its device as a parameter: the simulator, or with TEST_DEVICE=cuda a GPU."""
 
+import json
 import os
 from pathlib import Path
 
@@ -9,6 +10,10 @@ import torch
 from tests.diagnosis.steering import Steered
 
 JOB = Path(__file__).with_name("job.py")
+
+
+def truth(folder, rank):
+    return json.loads((folder / f"{rank}.json").read_text())
 
 
 @pytest.fixture(params=[os.environ.get("TEST_DEVICE", "simulator")])

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.device import alerts
+from tests.device.conftest import truth
 from tests.diagnosis.steering import brief
 from tests.support.scrape import scrape
 
@@ -12,11 +13,11 @@ pytestmark = pytest.mark.timeout(600)
 KINDS = pytest.mark.parametrize("kind", ["ddp", "fsdp", "accelerate"])
 
 
-def named(job, fault, *expected, besides=()):
+def named(job, fault, *expected):
     """Give the fault to a job that trains, and return what is found."""
     job.until_training(10)
     job.give(fault)
-    job.finds(*expected, besides=besides)
+    job.finds(*expected)
     return job.status()["findings"]
 
 
@@ -63,14 +64,14 @@ def test_a_slow_rank(start, tmp_path, kind, fault, phase):
     with start(kind) as job:
         named(job, f"{fault}:1", ("straggler", "1", phase))
         history = alerts.watch(job, tmp_path, lambda: time.sleep(10))
-    count = 3 if fault == "slow_device" else 1  # one for each phase; the optimiser's is too short
-    history.fires("TrainstatComputeStraggler", (3, 6), count=min(count, 2), alone=True, rank=1)
+    count = 2 if fault == "slow_device" else 1  # forward and backward; the optimiser is too short
+    history.fires("TrainstatComputeStraggler", (3, 6), count=count, alone=True, rank=1)
 
 
 @KINDS
 def test_a_starved_device(start, tmp_path, kind):
     with start(kind) as job:
-        named(job, "starve:1", ("input_bound", "1", "data"))
+        named(job, "starve:1", ("straggler", "1", "data"))
         history = alerts.watch(job, tmp_path, lambda: time.sleep(10))
     history.fires("TrainstatDataWaitStraggler", (3, 6), alone=True, rank=1)
 
@@ -112,3 +113,17 @@ def test_with_the_flight_recorder_off_nothing_is_made_up_and_the_culprit_is_name
         named(job, "kernel:1:backward", ("hang", "1", "backward"))
         assert 0 not in scrape(job.port).by("rank", "rank_pending_collectives").values()
         assert job.log.read_text().count("flight recorder is off") == 3
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("kind", ["ddp", "accelerate"])
+def test_a_starved_run_waits_for_as_long_as_its_devices_idle(start, tmp_path, kind):
+    with start(kind) as job:
+        named(job, "starve:all", ("input_bound", None, "data"))
+        before = truth(tmp_path, 0)
+        history = alerts.watch(job, tmp_path, lambda: time.sleep(28))  # what the page covers
+        after, rank = truth(tmp_path, 0), job.ranks()[0]
+    idle, seconds = (after[key] - before[key] for key in ("idle_loading", "seconds"))
+    assert rank["loops"][0]["data_wait_share"] == pytest.approx(idle / seconds, abs=0.05)
+    assert rank["phases"]["data"] == pytest.approx(idle / seconds, abs=0.05)
+    history.fires("TrainstatDataStarved", (5, 8), alone=True)

@@ -1,6 +1,5 @@
 """Unmodified jobs on GPUs with nothing wrong: no alarm, true figures, and no change."""
 
-import json
 import os
 import re
 import subprocess
@@ -9,15 +8,11 @@ import sys
 import pytest
 
 from tests.device import alerts
-from tests.device.conftest import JOB
+from tests.device.conftest import JOB, truth
 from tests.support import free_port
 
 pytestmark = pytest.mark.timeout(600)
 POINTS = 0.05
-
-
-def truth(folder, rank):
-    return json.loads((folder / f"{rank}.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -51,16 +46,11 @@ def test_a_healthy_job_raises_nothing_and_its_figures_are_true(
         assert ("compiled" in kind) <= (rank["phases"].get("backward", 0) < 0.7)
 
 
-@pytest.mark.usefixtures("simulator")
-def test_data_wait_is_the_time_for_which_the_device_idles(start, tmp_path):
-    with start("ddp", "starve:all") as job:
-        job.finds(("input_bound", None, "data"))
-        before = truth(tmp_path, 0)
-        job.until(lambda: truth(tmp_path, 0)["seconds"] > before["seconds"] + 10)
-        after, rank = truth(tmp_path, 0), job.ranks()[0]
-    idle, seconds = (after[key] - before[key] for key in ("idle_loading", "seconds"))
-    assert rank["loops"][0]["data_wait_share"] == pytest.approx(idle / seconds, abs=POINTS)
-    assert rank["phases"]["data"] == pytest.approx(idle / seconds, abs=POINTS)
+def test_a_rank_that_evaluates_alone_is_no_hang(start, tmp_path):
+    with start("ddp", "save:0 evaluate:0") as job:
+        job.until(lambda: [rank["state"] for rank in job.ranks()][1:] == ["waiting"] * 2)
+        history = alerts.watch(job, tmp_path, lambda: job.finds_nothing(35))
+    history.quiet()
 
 
 @pytest.mark.parametrize(

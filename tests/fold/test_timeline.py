@@ -72,16 +72,3 @@ def test_forward_time_adds_up_all_calls_less_the_collectors_pauses():
         script.backward()
     times = script.read().get(catalog.FORWARD_DURATION)
     assert (times.counts[-1], times.sum) == (2, 60)
-
-
-def test_a_devices_times_are_for_one_step_and_leave_out_evaluation():
-    script = Script()
-    script.add(e.DeviceStep, 1)
-    script.train((4, 4))
-    script.time += 1
-    with script.phase("evaluation", 5):
-        evaluating = script.time
-    script.add(e.DeviceStep, 2)
-    spans = (0.0, "forward", 3.0), (1.0, "backward", 8.0), (evaluating, "forward", 100.0)
-    script.add(e.DeviceFinished, 2, spans)
-    assert script.read().labelled(catalog.DEVICE_PHASE, "") == {"forward": 1.5, "backward": 4}

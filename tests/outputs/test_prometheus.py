@@ -34,6 +34,8 @@ def record_everything(advance=lambda seconds: None):
     device = {
         Labelled(catalog.DEVICE_PHASE, ("forward",)): 0.125,
         Labelled(catalog.DEVICE_INFO, ("cuda:0", "GPU-1")): 1,
+        Labelled(catalog.DEVICE_SECONDS, ("forward",)): 1.5,
+        catalog.DEVICE_PROGRESS: 1_700_000_000,
         catalog.PENDING_COLLECTIVES: 1,
         catalog.RANK_CHILDREN: 1,
     }

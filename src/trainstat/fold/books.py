@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from trainstat.adapters.loop import Batch, Began, Ended, Step
+from trainstat.fold.events import EVAL
 from trainstat.fold.timeline import Asides
 
 DECLARED, FOUND, FORWARD_TIMES = "declared", "found", "forward times"
@@ -25,7 +26,7 @@ class Books(Struct):
     finds_loops: bool = False
     left_to_program: set[str] = set()
     opened: int = 0
-    steps: int = 0  # in all loops
+    steps: int = 0  # in all loops but `eval`
     warnings: dict[str, str] = {}  # by subject
 
     def get(self, name: str, kind: str) -> Book:
@@ -89,7 +90,7 @@ class Stopwatch(Struct):
                 duration = now - started
             if book is not None and not book.closed:
                 book.items.append(Step(now, duration, self.samples))
-                self.books.steps += 1
+                self.books.steps += self.name != EVAL
             self.started, self.in_step = now, False
 
     def end(self, now: float, *, whole: bool, began: float | None = None) -> None:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from trainstat.adapters.loop import Batch, Step
 from trainstat.fold.books import DECLARED, FOUND, Books, Stopwatch
-from trainstat.fold.events import Closed, Counted, Epoch
+from trainstat.fold.events import EVAL, Closed, Counted, Epoch
 from trainstat.fold.timeline import Lane
 from trainstat.model.phases import CHECKPOINT, EVALUATION
 
@@ -37,4 +37,4 @@ class Declared(Struct):
             Batch(step.samples, step.tokens, lane.take_wait()),
             Step(now, duration, step.samples),
         )
-        self.books.steps += 1
+        self.books.steps += event.name != EVAL

@@ -109,7 +109,6 @@ class Rank(Struct, frozen=True):
     phase: str | None  # the one that it is in now
     phases: dict[str, float] | None  # recent shares of its time, in a fixed order; they add up to 1
     device_phases: dict[str, float] | None  # seconds per step on the GPU
-    device: Device | None
     pending_collectives: float | None
     step: float | None  # of the run's main loop, as are the next four
     steps_per_second: float | None
@@ -128,6 +127,7 @@ class Rank(Struct, frozen=True):
     gc: tuple[Gc, ...]
     optimizations: tuple[Optimization, ...]
     freezings: tuple[Freezing, ...]
+    device: Device | None = None  # how far its GPU has come
 
 
 class Line(Struct, frozen=True):

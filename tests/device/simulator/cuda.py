@@ -185,6 +185,7 @@ _BINDINGS = {
     "_cuda_setStream": _set_stream,
     "_cuda_sleep": _sleep,
     "_cuda_synchronize": _synchronize,
+    "_cuda_set_sync_debug_mode": lambda mode: setattr(process, "sync_debug_mode", mode),
     "_cuda_memoryStats": _memory_stats,
     "_cuda_getAllocatorBackend": lambda: "native",
     "_cuda_emptyCache": _nothing,

@@ -28,6 +28,7 @@ class process:
     has_device = False  # the job has chosen its device, or put a tensor there
     is_bad_fork = False
     capture = None
+    sync_debug_mode = 0
 
 
 thread = _Thread()
@@ -65,6 +66,8 @@ def unsafe_call(queue=None):
 def synchronise(*operations, queue=None):
     """Block the host until these operations are done, and all that is in this stream."""
     unsafe_call(queue)
+    if process.sync_debug_mode == 2:  # c10/cuda/CUDAFunctions.cpp, warn_or_error_on_sync
+        raise RuntimeError("called a synchronizing CUDA operation")
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_HERE):
         frame = frame.f_back

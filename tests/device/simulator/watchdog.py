@@ -1,5 +1,6 @@
 """NCCL's watchdog, and the flight recorder that it feeds."""
 
+import functools
 import json
 import os
 import pickle
@@ -7,12 +8,17 @@ import time
 
 from . import rules, timeline
 
-_SIZE = os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"))
-_RECORDS = int(_SIZE) > 0 if _SIZE else os.environ.get("SIMULATOR_RECORDER") != "opt-in"
 _IS_TIMED = os.environ.get("TORCH_NCCL_ENABLE_TIMING") == "1"
 _GRACE = 4 * int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15000)) / 1000
 _PERIOD = 0.1  # kWatchdogThreadSleepMillis
 _watchdogs = []
+
+
+@functools.cache
+def _records():
+    """The recorder reads its size when it is first used (FlightRecorder.hpp)."""
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    return int(size) > 0 if size else os.environ.get("SIMULATOR_RECORDER") != "opt-in"
 
 
 class Watchdog:
@@ -56,7 +62,7 @@ def _trace(with_entries, form):
     trace = {"version": "2.10", "comm_lib_version": "2.29.7", "pg_config": {}, "pg_status": {}}
     entries = []
     for index, each in enumerate(_watchdogs):
-        if _RECORDS and each.status["enqueued"] >= 0:
+        if _records() and each.status["enqueued"] >= 0:
             config = {"name": each.name, "desc": each.description, "ranks": str(each.ranks)}
             status = {f"last_{key}_collective": form(n) for key, n in each.status.items()}
             trace["pg_config"][each.name], trace["pg_status"][str(index)] = config, status

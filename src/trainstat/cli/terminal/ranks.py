@@ -8,6 +8,7 @@ from rich.text import Text
 
 from trainstat.cli.terminal import formats, widgets
 from trainstat.cli.terminal.reports import reports
+from trainstat.model.snapshot import Device
 from trainstat.model.status import Rank, Run
 from trainstat.outputs.status import causes
 from trainstat.outputs.status.tables import CLOCK, REQUESTS
@@ -40,6 +41,13 @@ def side_by_side(run: Run, now: float, *, every: bool) -> Iterator[RenderableTyp
         yield Text(f"  and {more} more: see one with --rank, or all in a pipe", "dim")
 
 
+def _device_state(device: Device | None) -> str | None:
+    if device is None or device.phase is None:
+        return None
+    past = "" if device.step is None else f", past step {formats.count(device.step)}"
+    return ("busy" if device.is_busy else "idle") + past
+
+
 def details(run: Run, rank: Rank, now: float) -> Iterator[RenderableType]:
     def ago(time: float | None) -> str | None:
         return None if time is None else f"{formats.age(now - time)} ago"
@@ -53,6 +61,7 @@ def details(run: Run, rank: Rank, now: float) -> Iterator[RenderableType]:
         "Last report": ago(rank.heartbeat),
         "Phase": rank.phase,
         "Share of its time": widgets.phase_shares(rank.phases),
+        "GPU": _device_state(rank.device),
         "GPU time per step": ", ".join(f"{name} {formats.duration(s)}" for name, s in on_device),
         "Pending collectives": formats.count(rank.pending_collectives),
         "CPU, of a core": formats.percent(rank.cpu_cores),

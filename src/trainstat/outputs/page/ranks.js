@@ -88,6 +88,10 @@ function stateDetail({ state, end, phase, heartbeat, last_progress }, now) {
   return [phase && [" in ", named(phase)], last_progress != null && ` for ${age(now - last_progress)}`];
 }
 
+function deviceState({ is_busy, step }) {
+  return (is_busy ? "busy" : "idle") + (step == null ? "" : `, past step ${count(step)}`);
+}
+
 function rankDetails(rank, run, now) {
   const ago = (time) => (time == null ? null : `${age(now - time)} ago`);
   const limit = rank.memory_limit_bytes == null ? "" : ` of ${bytes(rank.memory_limit_bytes)}`;
@@ -104,6 +108,7 @@ function rankDetails(rank, run, now) {
       ["Pending collectives", count(rank.pending_collectives)],
       ["Memory", rank.memory_bytes != null && bytes(rank.memory_bytes) + limit],
       ["Devices", rank.devices.join(", ") || null],
+      ["GPU", rank.device?.phase && deviceState(rank.device)],
       ["GPU time per step", onDevice.join(", ") || null],
       ["trainstat", rank.release || null],
     ]),
