@@ -37,4 +37,4 @@ class Declared(Struct):
             Batch(step.samples, step.tokens, lane.take_wait()),
             Step(now, duration, step.samples),
         )
-        self.books.steps += event.name != EVAL
+        self.books.steps += step.name != EVAL
