@@ -140,6 +140,8 @@ RANK_EXIT_INFO = _gauge("rank_exit_info", "1 once the rank has ended; the labels
 RANK_EXIT_TIME = _gauge("rank_exit_timestamp_seconds", "Unix time at which the rank ended, or at which its failure began.", ())
 RANK_EXIT_BY_PEER = _gauge("rank_exit_caused_by_peer", "Once the rank has ended: 1 if its exception says that another rank went away, else 0.", ())
 
+FINDING = _gauge("finding", "1 while the node has this finding against the rank.", ("cause", "reason", "phase"))
+
 ERRORS = _counter("exporter_errors", "Faults that trainstat absorbed, by kind.", ("kind",))
 # fmt: on
 

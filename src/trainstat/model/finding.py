@@ -24,13 +24,15 @@ HALTING: tuple[Cause, ...] = ("hang", "silent")
 
 class Finding(Struct, frozen=True):
     run: str
-    rank: str | None  # the culprit; None if it is the whole run, or a rank on another node
+    rank: str | None  # the culprit, if there is just one and it is known
     cause: str  # not a `Cause`: a later release's server may know more
     phase: str | None
     since: float  # Unix time at which the cause began
     message: str  # plain sentences: what is wrong, the evidence, and what to try next
     name: str | None = None  # the pool or loop that it is about
     reason: str | None = None  # of a hang: `device` if a GPU does not finish its work
+    ranks: tuple[str, ...] = ()  # the culprits; empty if none is known, or all are alike
+    host: str | None = None  # their machine, if they share one
 
 
 def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -96,7 +96,7 @@ class ShownEnding(Struct, frozen=True):
 class Rank(Struct, frozen=True):
     rank: str
     # "running"; "waiting" for a rank that has stopped; "hung"; "silent"; "finished"; "stopped" on
-    # request, as by Ctrl-C or pre-emption; or "died".
+    # request, as by Ctrl-C or pre-emption; "died"; or "unknown" if its source has fallen silent.
     state: str
     causes: tuple[str, ...]  # of the findings that name this rank: if any, it is the odd one
     host: str
@@ -144,11 +144,26 @@ class Chart(Struct, frozen=True):
     note: str = ""  # what the values are measured by, or are a share of
 
 
+class Machine(Struct, frozen=True):
+    host: str
+    ranks: tuple[str, ...]
+    state: str  # the gravest of its ranks'
+    causes: tuple[str, ...]  # of the findings against them
+    phases: dict[str, float] | None  # the mean of their shares
+    step_seconds: float | None  # of its slowest rank
+    samples_per_second: float | None  # the sum of its ranks'
+
+
+class Source(Struct, frozen=True):
+    name: str
+    problem: str | None  # why it has no answer; None if it has one
+
+
 class Run(Struct, frozen=True):
     id: str  # stays the same, and tells apart runs that have had the same name
     name: str
-    state: str  # "running" while any rank is; then "finished", "stopped" or "died"
-    world_size: int | None  # if there are fewer `ranks`, the figures are for this node's only
+    state: str  # "running" while any rank is; then "finished", "stopped", "died" or "unknown"
+    world_size: int | None  # if there are fewer `ranks`, the figures are for those only
     started: float
     end: ShownEnding | None  # that of the first rank to fail, if one did
     loop: str | None  # the name of the main loop, which the next seven fields describe
@@ -165,6 +180,7 @@ class Run(Struct, frozen=True):
     ranks: tuple[Rank, ...]  # in the order of their numbers
     chart_times: tuple[float, ...]  # ascending: at most 121, over the last 30 minutes at most
     charts: tuple[Chart, ...]  # only those that have a value
+    machines: tuple[Machine, ...] = ()  # if there are several: the odd ones first, then by name
 
 
 class Status(Struct, frozen=True):
@@ -175,6 +191,7 @@ class Status(Struct, frozen=True):
     findings: tuple[Finding, ...]
     runs: tuple[Run, ...]  # the running ones by name, then the ended ones, the latest first
     errors: dict[str, int]  # the server's own, by kind; only those above 0
+    sources: tuple[Source, ...] = ()  # if it was gathered from any
 
     def live_findings(self) -> list[Finding]:
         live = [f for run in self.runs if run.state == "running" for f in run.findings]
