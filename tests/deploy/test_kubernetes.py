@@ -9,6 +9,7 @@ import yaml
 from tests.deploy.rules import GROUPS
 from tests.support import ROOT, free_port, tool, wait_for
 from tests.support.servers import Server
+from trainstat.runtime import config, launcher
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +107,17 @@ def test_the_monitor_finds_the_sidecar_and_the_sidecar_finds_the_ranks(objects):
         assert mount in container["volumeMounts"]
         assert {"name": "TRAINSTAT_DIR", "value": mount["mountPath"]} in container["env"]
         assert "runAsUser" not in container["securityContext"]
+    assert pod["spec"]["shareProcessNamespace"] is True
+
+
+def test_the_ranks_take_their_run_from_the_job_and_their_host_from_the_node(objects, monkeypatch):
+    fields = {"metadata.labels['batch.kubernetes.io/job-name']": "bert", "spec.nodeName": "gpu-7"}
+    (ranks,) = only(objects, "Job")["spec"]["template"]["spec"]["containers"]
+    for variable in ranks["env"]:
+        if source := variable.get("valueFrom"):
+            monkeypatch.setenv(variable["name"], fields[source["fieldRef"]["fieldPath"]])
+    found = launcher.resolve(*config.run_and_rank(None, None))
+    assert (found.run, found.host) == ("bert", "gpu-7")
 
 
 def test_the_job_runs_the_example_that_its_image_holds_under_trainstat(objects):

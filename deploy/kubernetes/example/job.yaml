@@ -26,6 +26,7 @@ spec:
       subdomain: train
       restartPolicy: OnFailure
       automountServiceAccountToken: false
+      shareProcessNamespace: true # lets the sidecar learn which signal killed a rank
       terminationGracePeriodSeconds: 60
       securityContext:
         # The ranks and the sidecar find each other by user, port and TRAINSTAT_DIR.
@@ -79,6 +80,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/job-name']
+            - name: TRAINSTAT_NODE_NAME # or `host` would be the pod
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
           resources:
             requests: {cpu: "2", memory: 2Gi}
           securityContext:

@@ -7,6 +7,7 @@ import sys
 
 from trainstat.model.identity import Identity
 from trainstat.model.labels import MAX_LENGTH, as_label
+from trainstat.runtime import kubernetes
 
 # Innermost launcher first: under `srun torchrun` or `mpirun` in an sbatch script, every rank
 # inherits the SLURM_PROCID of the process that launched it. LOCAL_RANK is not unique.
@@ -26,10 +27,11 @@ def resolve(run: str | None, rank: str | None, program: str | None = None) -> Id
     """`program`, by default this script, names a run that neither user nor launcher has named."""
     program = program or (sys.argv[0] if sys.argv else "")
     found_rank, world_size = _torch_rank() or _launcher_rank() or ("0", None)
+    host = os.environ.get("TRAINSTAT_NODE_NAME") or socket.gethostname() or "localhost"
     return Identity(
         run=run or as_label(_run(program)[:MAX_LENGTH], "run"),
         rank=rank or found_rank,
-        host=as_label(socket.gethostname() or "localhost", "host"),
+        host=as_label(host[:MAX_LENGTH], "host"),
         world_size=world_size,
     )
 
@@ -63,6 +65,8 @@ def _run(program: str) -> str:
         return job
     if (elastic := get("TORCHELASTIC_RUN_ID")) and not _RANDOM_ID.fullmatch(elastic):
         return elastic
+    if job := kubernetes.job_name():
+        return job
     folder, file = os.path.split(program)
     script = os.path.basename(folder) if file == "__main__.py" else file.removesuffix(".py")
     return "python" if script in ("", "-", "-c", "-m") else script
