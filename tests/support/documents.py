@@ -3,6 +3,7 @@
 import typing
 
 import msgspec
+from msgspec.structs import replace
 
 from trainstat.model import status as model
 from trainstat.model.finding import Finding
@@ -14,6 +15,7 @@ from trainstat.runtime import config
 NOW = 1_800_000_000.0
 HEALTHY = {"data": 0.02, "forward": 0.3, "backward": 0.55, "optimizer": 0.08, "communication": 0.05}
 WAITING = {"communication": 1.0}
+SLOW = {"data": 0.02, "forward": 0.62, "backward": 0.3, "optimizer": 0.04, "communication": 0.02}
 STACK = Stack(
     (Frame("/job/model.py", 88, "backward", False), Frame("/lib/queue.py", 171, "get", True))
 )
@@ -126,6 +128,77 @@ def run_named_everywhere(text):
         chart_times=(NOW - 1, NOW),
         charts=(model.Chart("loss", "Loss", "", (model.Line(text, (1, 2)),)),),
     )
+
+
+def host(number):
+    return f"node{number:03}"
+
+
+def cluster_run(machines=128, slow=(), unknown=(), **fields):
+    """Eight ranks on each machine. `slow` and `unknown` hold the numbers of machines."""
+    reported = {
+        "loops": (loop("train", steps=1200, samples_per_second=128, step_seconds=0.25),),
+        "scalars": (model.Scalar("train", "loss", 0.5, 0),),
+        "pools": (pool("cuda", 0.99, memory_bytes=2**34),),
+    }
+    ranks, rows, findings = [], [], []
+    for number in range(machines):
+        name, labels = host(number), tuple(str(8 * number + each) for each in range(8))
+        if number in unknown:
+            lost = {"state": "unknown", "heartbeat": NOW - 90, "last_progress": NOW - 91}
+            ranks += [rank(label, host=name, step=840, **lost) for label in labels]
+            rows.append(make(model.Machine, host=name, ranks=labels, state="unknown"))
+            continue
+        causes, phases = (("straggler",), SLOW) if number in slow else ((), HEALTHY)
+        own = {"host": name, "causes": causes, "phases": phases}
+        ranks += [busy_rank(label, **own, **reported) for label in labels]
+        rows.append(model.Machine(name, labels, "running", causes, phases, 0.25, 1024))
+        if causes:
+            message = f"The ranks of {name} take 80 ms longer in forward than the others."
+            finding = Finding("job", None, "straggler", "forward", NOW - 200, message)
+            findings.append(replace(finding, ranks=labels, host=name))
+    rows.sort(key=lambda machine: (not machine.causes, machine.state == "running"))
+    speed = sum(machine.samples_per_second or 0 for machine in rows) or None
+    line = model.Line("all ranks", (1024 * machines, speed))
+    usual = {
+        "state": "running" if speed else "unknown",
+        "world_size": 8 * machines,
+        "step": 1200,
+        "samples_per_second": speed,
+        "phases": speed and HEALTHY,
+        "chart_times": (NOW - 600, NOW),
+        "charts": (model.Chart("throughput", "Throughput", "samples/s", (line,)),),
+    }
+    return run(*ranks, machines=tuple(rows), findings=tuple(findings), **usual | fields)
+
+
+def sources(total=128, silent=()):
+    def problem(number):
+        return f"no answer from http://{host(number)}:23640 for {90 + number % 3} s"
+
+    return tuple(model.Source(host(n), problem(n) if n in silent else None) for n in range(total))
+
+
+def cluster_named_everywhere(text):
+    """A status with `text` in every string that only a gathered one has."""
+    named = run_named_everywhere(text)
+    machines = tuple(make(model.Machine, host=h, ranks=(text,), state=text) for h in (text, "b"))
+    finding = replace(named.findings[0], reason=text, host=text, ranks=(text,))
+    gathered = replace(named, machines=machines, findings=(finding,))
+    return status(gathered, sources=(model.Source(text, text),) * 2)
+
+
+def as_of_0_2_0(document):
+    """Without the fields that came later."""
+    old = msgspec.to_builtins(document)
+    del old["sources"]
+    for each in old["runs"]:
+        del each["machines"]
+        for one in each["ranks"]:
+            del one["device"]
+    for finding in (f for holder in (old, *old["runs"]) for f in holder["findings"]):
+        del finding["ranks"], finding["host"], finding["reason"]
+    return old
 
 
 class Server:

@@ -9,7 +9,10 @@ from trainstat.diagnosis.nonfinite import LOSS_KEY
 from trainstat.model.finding import SEVERE
 from trainstat.outputs.status import causes, tables
 
-_SCRIPTS = ("dom", "format", "parts", "chart", "tables", "ranks", "findings", "run", "main")
+_SCRIPTS = (
+    *("dom", "format", "parts", "chart", "tables", "ranks"),
+    *("machines", "sources", "findings", "run", "main"),
+)
 
 
 def _read(name: str) -> str:

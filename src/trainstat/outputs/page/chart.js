@@ -56,7 +56,8 @@ function chart({ key, title, unit, note, lines, left_out }, run, view) {
     const shown = pointed ? at : values.findLastIndex((value) => value != null);
     const value = values[shown] == null ? "not measured" : h("b", null, format(values[shown]));
     const earlier = shown >= 0 && (shown !== at || !(pointed || isLive(run))) && ` at ${clock(times[shown])}`;
-    return h("li", { key: label }, swatch(colour(index)), named(label), " ", value, earlier);
+    const name = label === "all ranks" && coverage(run) ? "reporting ranks" : label;
+    return h("li", { key: label }, swatch(colour(index)), named(name), " ", value, earlier);
   });
   const caption = [
     h("h3", null, title, note && h("small", null, ` ${unit === "share" ? "%" : unit} ${note}`)),

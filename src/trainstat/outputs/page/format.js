@@ -2,13 +2,20 @@
 
 const measured = (format) => (value, ...rest) => (value == null ? null : format(value, ...rest));
 
-const count = measured((value) => Math.round(value).toLocaleString("en-US"));
+// Made once: `toLocaleString` makes one for each number, which is slow with a thousand ranks.
+const WHOLE = new Intl.NumberFormat("en-US");
+const SIGNIFICANT = {
+  3: new Intl.NumberFormat("en-US", { maximumSignificantDigits: 3 }),
+  4: new Intl.NumberFormat("en-US", { maximumSignificantDigits: 4 }),
+};
+
+const count = measured((value) => WHOLE.format(Math.round(value)));
 
 const number = measured((value, digits = 3) => {
   const size = Math.abs(value);
   if (size >= 1e9 || (size > 0 && size < 1e-4)) return value.toExponential(digits - 1);
   if (size >= 10 ** digits) return count(value);
-  return value.toLocaleString("en-US", { maximumSignificantDigits: digits });
+  return SIGNIFICANT[digits].format(value);
 });
 
 const percent = measured((share) => {
@@ -46,6 +53,25 @@ const clock = measured((time, withSeconds = true) =>
 );
 
 const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+
+// Such as "6 running, 2 hung".
+const tally = (words) =>
+  [...new Set(words)].map((word) => `${count(words.filter((each) => each === word).length)} ${word}`).join(", ");
+
+const MAX_SPANS = 4;
+
+// Ranks, such as "8–15" or "0, 2, 4, 6 and 60 more".
+function spans(labels) {
+  const all = [];
+  labels.forEach((label, index) => {
+    const before = labels[index - 1] ?? "";
+    if (/^\d+$/.test(before) && label === String(Number(before) + 1)) all.at(-1).push(label);
+    else all.push([label]);
+  });
+  const shown = all.slice(0, MAX_SPANS).map((span) => (span.length > 1 ? `${span[0]}–${span.at(-1)}` : span[0]));
+  const more = all.slice(MAX_SPANS).flat().length;
+  return shown.join(", ") + (more ? ` and ${count(more)} more` : "");
+}
 
 const causeNames = (cause, words = cause.replaceAll("_", " ")) =>
   Object.hasOwn(CAUSES, cause) ? CAUSES[cause] : [words, `had a ${words}`];

@@ -6,10 +6,11 @@ const TIMEOUT_MS = 10000;
 let latest = null; // the status document
 let answeredAt = null; // by the viewer's clock
 const views = new Map(); // by a run's id
+const sourceList = {}; // the view of the sources
 
 // Of the runs that had ended when they were first seen, only the top one starts open.
 function viewOf(run) {
-  if (!views.has(run.id)) views.set(run.id, { open: isLive(run) || run === latest.runs[0] });
+  if (!views.has(run.id)) views.set(run.id, { open: isLive(run) || run === latest.runs[0], machines: {} });
   return views.get(run.id);
 }
 
@@ -31,20 +32,24 @@ function render() {
 }
 
 function draw(status) {
-  const { findings, runs } = status;
+  const { runs, sources = [] } = status;
+  const findings = status.findings.map((finding) => [finding, runOf(finding, runs)]);
   const live = runs.filter(isLive).length;
-  const tally = [live > 0 && plural(live, "live run"), runs.length > live && `${runs.length - live} ended`];
-  const current = findings.filter((finding) => isLive(runOf(finding, runs)));
+  const [unknown, ended] = [runs.filter(isUnknown).length, runs.filter(hasEnded).length];
+  const summary = [live > 0 && plural(live, "live run"), unknown > 0 && `${unknown} unknown`, ended > 0 && `${ended} ended`];
+  const current = findings.filter(([, run]) => isLive(run));
   // While a run is live, the title is about live runs alone.
-  const headlines = (live > 0 ? current : findings).map((finding) => headline(finding, runs));
-  const clear = findings.length > 0 ? "No findings in a live run" : "No findings";
+  const headlines = (live > 0 ? current : findings).map(([finding, run]) => headline(finding, run, status));
+  const missing = sourcesHeadline(sources);
+  if (missing) headlines.push(missing);
   document.title = [...headlines.slice(0, 1), "trainstat"].join(" · ");
-  patch(document.getElementById("summary"), tally.filter(Boolean).join(", "));
+  patch(document.getElementById("summary"), summary.filter(Boolean).join(", "));
   patch(document.getElementById("announcement"), headlines.join("; "));
-  document.getElementById("empty").hidden = runs.length > 0;
+  document.getElementById("empty").hidden = runs.length > 0 || Boolean(missing);
   patch(
     document.querySelector("main"),
-    findingsView(current, runs, status.time) || (live > 0 && h("p.clear", null, clear)),
+    sourcesView(sources, sourceList),
+    findingsView(current, status) || (live > 0 && noFindings(status)),
     errorList(Object.entries(status.errors), () => " in this server"),
     runs.map((run) => runView(run, status)),
   );

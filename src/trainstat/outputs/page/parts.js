@@ -15,11 +15,36 @@ const stateLabel = (state) => h("span.state", { "data-state": state }, state);
 
 const isLive = (run) => run.state === "running";
 
+// Of a rank, a machine or a run whose source has fallen silent. It may be running, or it may not.
+const isUnknown = ({ state }) => state === "unknown";
+
+const hasEnded = (run) => !isLive(run) && !isUnknown(run);
+
+// Such as "8 of 64 ranks", if the run's rates leave some out.
+function coverage({ ranks, world_size }) {
+  const [known, all] = [ranks.filter((rank) => !isUnknown(rank)).length, Math.max(world_size ?? 0, ranks.length)];
+  return known < all ? `${count(known)} of ${count(all)} ranks` : null;
+}
+
 // An ended rank's rates cover its whole life, so they do not belong among a live run's recent ones.
-const counts = (rank, run) => !(rank.end && isLive(run));
+const counts = (rank, run) => !rank.end || hasEnded(run);
 
 // One of our sentences, in which backticks mark code.
 const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", null, part) : part));
+
+const causeTags = (causes) =>
+  causes
+    .filter((cause) => !["hang", "silent", "crash"].includes(cause)) // the state says these
+    .map((cause) => h("span.tag", { key: cause, class: severity([cause]) }, causeName(cause)));
+
+const timeHeading = (run) => (isLive(run) ? "Where its time goes" : "Where its time went");
+
+const listToggle = (view, total, noun) =>
+  h(
+    "button.link",
+    { onclick: () => update(view, { allRows: !view.allRows }) },
+    view.allRows ? `List fewer ${noun}s` : `List all ${plural(total, noun)}`,
+  );
 
 const notFinite = () => h("span.bad.value", null, "not finite");
 

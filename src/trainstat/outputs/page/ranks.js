@@ -1,16 +1,19 @@
 // A run's ranks side by side, and the details of one.
 
-const MAX_ROWS = 12; // with more ranks, each gets a tile, and only some a row
+const MAX_ROWS = 12; // with more ranks, only some get a row, and those of one machine each get a tile
 const OTHER_ROWS = 4;
 
-function ranksView(run, view, now) {
-  const many = run.ranks.length > MAX_ROWS;
-  const rows = many && !view.allRows ? notable(run.ranks, view) : run.ranks;
+// `ranks` are all of the run's, or one machine's.
+function ranksView(ranks, run, view, now) {
+  const many = ranks.length > MAX_ROWS;
+  const spread = run.machines?.length > 0 && ranks === run.ranks;
+  const rows = many && !view.allRows ? notable(ranks, view) : ranks;
   const rate = (cell) => (rank) => (counts(rank, run) ? cell(rank) : null);
   const columns = [
     ["Rank", (rank) => rankButton(rank, view), { kind: "name" }],
     ["State", (rank) => rankState(rank, now), { kind: "words" }],
-    [isLive(run) ? "Where its time goes" : "Where its time went", rate((rank) => phaseBar(rank.phases)), { kind: "wide" }],
+    ["Machine", (rank) => (spread ? named(rank.host) : null), { kind: "host" }],
+    [timeHeading(run), rate((rank) => phaseBar(rank.phases)), { kind: "wide" }],
     ["Step", (rank) => count(rank.step)],
     ["Step time", rate((rank) => duration(rank.step_seconds)), { note: "mean" }],
     ["Samples/s", rate((rank) => number(rank.samples_per_second)), { note: "by the clock" }],
@@ -24,18 +27,20 @@ function ranksView(run, view, now) {
     view.rank === rank.rank &&
       h("tr.details", null, h("td", { colspan: cells.length }, rankDetails(rank, run, now))),
   ];
-  const toggle = h(
-    "button.link",
-    { onclick: () => update(view, { allRows: !view.allRows }) },
-    view.allRows ? "List fewer ranks" : `List all ${run.ranks.length} ranks`,
+  return h(
+    "section.ranks",
+    null,
+    many && !spread && tiles(ranks, run, view),
+    table("Ranks", columns, rows, wrap),
+    many && listToggle(view, ranks.length, "rank"),
   );
-  return h("section.ranks", null, many && tiles(run, view), table("Ranks", columns, rows, wrap), many && toggle);
 }
 
 // The ranks with a finding, the open one, and the first few others to compare them with.
 function notable(ranks, view) {
   const odd = ranks.filter((rank) => rank.causes.length).slice(0, MAX_ROWS);
-  const others = ranks.filter((rank) => !rank.causes.length).slice(0, OTHER_ROWS);
+  const unknownLast = (one, other) => isUnknown(one) - isUnknown(other);
+  const others = ranks.filter((rank) => !rank.causes.length).sort(unknownLast).slice(0, OTHER_ROWS);
   return ranks.filter((rank) => odd.includes(rank) || others.includes(rank) || rank.rank === view.rank);
 }
 
@@ -53,10 +58,10 @@ const rankButton = (rank, view) =>
   h("button.toggle", { ...opener(rank, view), "aria-label": `Rank ${rank.rank}` }, named(rank.rank));
 
 // The tiles are one stop for Tab, and the arrow keys move among them.
-function tiles(run, view) {
-  const stop = Math.max(run.ranks.findIndex((rank) => rank.rank === view.tile), 0);
+function tiles(ranks, run, view) {
+  const stop = Math.max(ranks.findIndex((rank) => rank.rank === view.tile), 0);
   const move = (index, event) => event.currentTarget.parentNode.children[index].focus();
-  const buttons = run.ranks.map((rank, index) => {
+  const buttons = ranks.map((rank, index) => {
     const words = [`Rank ${rank.rank}`, rank.state, ...rank.causes.map(causeName)].join(", ");
     const attributes = {
       ...opener(rank, view),
@@ -67,7 +72,7 @@ function tiles(run, view) {
       title: words,
       tabindex: index === stop ? 0 : -1,
       onfocus: () => update(view, { tile: rank.rank }),
-      onkeydown: arrowKeys(index, run.ranks.length, move),
+      onkeydown: arrowKeys(index, ranks.length, move),
     };
     return h("button.tile", attributes, named(rank.rank), counts(rank, run) && phaseBar(rank.phases));
   });
@@ -75,15 +80,13 @@ function tiles(run, view) {
 }
 
 function rankState(rank, now) {
-  const tags = rank.causes
-    .filter((cause) => !["hang", "silent", "crash"].includes(cause)) // the state says these
-    .map((cause) => h("span.tag", { key: cause, class: severity([cause]) }, causeName(cause)));
-  return [stateLabel(rank.state), h("span.dim", null, stateDetail(rank, now)), " ", tags];
+  return [stateLabel(rank.state), h("span.dim", null, stateDetail(rank, now)), " ", causeTags(rank.causes)];
 }
 
 function stateDetail({ state, end, phase, heartbeat, last_progress }, now) {
   if (end) return howItEnded(state, end);
   if (state === "silent") return ` for ${age(now - heartbeat)}`;
+  if (state === "unknown") return `, last heard ${age(now - heartbeat)} ago`;
   if (state === "running") return null;
   return [phase && [" in ", named(phase)], last_progress != null && ` for ${age(now - last_progress)}`];
 }
@@ -112,7 +115,7 @@ function rankDetails(rank, run, now) {
       ["GPU time per step", onDevice.join(", ") || null],
       ["trainstat", rank.release || null],
     ]),
-    rank.phases && h("div", null, h("small", null, timeCaption("its", !rank.end)), phaseLegend(rank.phases)),
+    rank.phases && h("div", null, h("small", null, timeCaption("its", rank.end ? WHOLE_RUN : RECENT)), phaseLegend(rank.phases)),
     errorList(Object.entries(rank.errors), () => ""),
     reports([rank], run),
   ];

@@ -16,22 +16,30 @@ function runView(run, status) {
       null,
       h("h2", null, h("button.toggle", toggle, named(run.name))),
       h("span", null, stateLabel(state), run.end && howItEnded(state, run.end)),
-      h("span.dim", null, runFacts(run, status.time).join(" · ")),
+      h("span.dim", null, runFacts(run, status).join(" · ")),
     ),
-    findingsView(past, [run], status.time),
+    findingsView(past.map((finding) => [finding, run]), status),
     view.open && [
       figures(run),
       run.phases &&
-        h("section.time", null, h("small", null, timeCaption(whose, isLive(run))), phaseBar(run.phases), phaseLegend(run.phases)),
+        h("section.time", null, h("small", null, timeCaption(whose, period(run))), phaseBar(run.phases), phaseLegend(run.phases)),
       runErrors(run),
-      ranksView(run, view, status.time),
+      run.machines?.length > 0 && machinesView(run, view.machines, status.time),
+      ranksView(run.ranks, run, view, status.time),
       charts(run, view),
-      reports(run.ranks, run),
+      reports(isLive(run) ? run.ranks.filter((rank) => !isUnknown(rank)) : run.ranks, run),
     ],
   );
 }
 
-const timeCaption = (whose, live) => `Share of ${whose} time, ${live ? "recently" : "over the whole run"}`;
+// What time the figures cover, in the words for shares and for rates.
+const RECENT = { shares: "recently", rates: "recent" };
+const LAST_REPORTED = { shares: "as last reported", rates: "as last reported" };
+const WHOLE_RUN = { shares: "over the whole run", rates: "averages over the whole run" };
+
+const period = (run) => (isLive(run) ? RECENT : isUnknown(run) ? LAST_REPORTED : WHOLE_RUN);
+
+const timeCaption = (whose, { shares }) => `Share of ${whose} time, ${shares}`;
 
 // A run whose processes live is not "running" to its owner if they have stopped working.
 function runState({ state, ranks }) {
@@ -39,27 +47,32 @@ function runState({ state, ranks }) {
   return ["hung", "silent", "waiting"].find((word) => ranks.some((rank) => rank.state === word)) ?? state;
 }
 
-function runFacts({ ranks, world_size, started, end }, now) {
-  const size = world_size > ranks.length ? `${ranks.length} of ${world_size} ranks, on this node` : plural(ranks.length, "rank");
-  const states = [...new Set(ranks.map((rank) => rank.state))];
-  const tally = states.map((state) => `${ranks.filter((rank) => rank.state === state).length} ${state}`);
+function runFacts(run, { sources, time: now }) {
+  const { ranks, machines, world_size, started, end } = run;
+  const which = sources?.length || machines?.length ? " have reported" : ", on this node";
+  const size = world_size > ranks.length ? `${count(ranks.length)} of ${count(world_size)} ranks${which}` : plural(ranks.length, "rank");
+  const states = ranks.map((rank) => rank.state);
   return [
-    states.length > 1 ? `${size}: ${tally.join(", ")}` : size,
+    new Set(states).size > 1 ? `${size}: ${tally(states)}` : size,
+    machines?.length > 0 && plural(machines.length, "machine"),
     end ? `ended ${age(now - end.time)} ago, after ${age(end.time - started)}` : `started ${age(now - started)} ago`,
-  ];
+    isUnknown(run) && `last heard ${age(now - Math.max(started, ...ranks.map((rank) => rank.heartbeat)))} ago`,
+  ].filter(Boolean);
 }
 
 function figures(run) {
   const planned = run.step != null && run.planned_steps > 0;
   const progress = planned && [h("small", null, ` of ${count(run.planned_steps)}`), meter(run.step / run.planned_steps)];
   const rates = [run.steps_per_second, run.samples_per_second, run.tokens_per_second];
-  const meaning = `Rates are ${isLive(run) ? "recent" : "averages over the whole run"}. By the clock means that evaluation and checkpoints count too.`;
+  const meaning = `Rates are ${period(run).rates}. By the clock means that evaluation and checkpoints count too.`;
+  const part = coverage(run);
+  const sum = (rate) => rate != null && [number(rate), part && h("small", null, ` from only ${part}`)];
   const list = facts("dl.figures", [
     ["Step", run.step != null && [count(run.step), progress]],
     ["Time left", age(run.seconds_left)],
     ["Steps/s", number(run.steps_per_second), "by the clock"],
-    ["Samples/s", number(run.samples_per_second), "by the clock"],
-    ["Tokens/s", number(run.tokens_per_second), "by the clock"],
+    ["Samples/s", sum(run.samples_per_second), "by the clock"],
+    ["Tokens/s", sum(run.tokens_per_second), "by the clock"],
     ["Loss", lossValue(run.loss, run.ranks)],
     ["Goodput", run.goodput != null && [percent(run.goodput), h("small", null, " of the run's time")]],
   ]);

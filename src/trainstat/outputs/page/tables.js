@@ -29,9 +29,9 @@ function reports(ranks, run) {
       ...columns.map((column) => [column.heading, (row) => worstCell(column, row, ranks, run), { note: column.note }]),
     ];
     const wrap = (row, cells) => {
-      const isBlamed = ({ cause, rank, name }) =>
-        field === "pools" && cause === "pool_miss_spike" && name === row.name &&
-        row.reported.some((each) => rank == null || rank === each.rank.rank);
+      const isBlamed = (finding) =>
+        field === "pools" && finding.cause === "pool_miss_spike" && finding.name === row.name &&
+        (!culprits(finding).length || row.reported.some(({ rank }) => culprits(finding).includes(rank.rank)));
       return h("tr", { key: row.id, class: run.findings.some(isBlamed) ? "warn" : null }, cells);
     };
     return rows.size > 0 && h("section", { key: field }, h("h3", null, title), table(title, all, [...rows.values()], wrap));
