@@ -1,11 +1,14 @@
 """Numbers and names as text. What was not measured gives None, and only 0 reads as 0."""
 
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from trainstat.diagnosis import words
 
 Format = Callable[[float | None], str | None]
+_MAX_SPANS = 4
 
 
 def all_printable(value: Any) -> Any:
@@ -61,3 +64,23 @@ def duration(seconds: float | None) -> str | None:
 
 def plural(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def tally(kinds: Iterable[str]) -> str:
+    """Such as "6 running, 2 hung"."""
+    return ", ".join(f"{total:,} {kind}" for kind, total in Counter(kinds).items())
+
+
+def spans(ranks: Iterable[str]) -> str:
+    """Such as "0, 2, 4, 6 and 60 more". Neighbours are given by their first and last."""
+    found: list[list[str]] = []
+    following = None
+    for rank in ranks:
+        if rank == following:
+            found[-1].append(rank)
+        else:
+            found.append([rank])
+        following = str(int(rank) + 1) if re.fullmatch("[0-9]{1,15}", rank) else None
+    shown = (f"{span[0]}\N{EN DASH}{span[-1]}" if span[1:] else span[0] for span in found)
+    more = sum(map(len, found[_MAX_SPANS:]))
+    return ", ".join([*shown][:_MAX_SPANS]) + (f" and {more:,} more" if more else "")

@@ -10,7 +10,6 @@ from trainstat.cli.terminal import formats, widgets
 from trainstat.cli.terminal.reports import reports
 from trainstat.model.snapshot import Device
 from trainstat.model.status import Rank, Run
-from trainstat.outputs.status import causes
 from trainstat.outputs.status.tables import CLOCK, REQUESTS
 
 MAX_ROWS = 12  # with more ranks, a terminal lists only some
@@ -22,10 +21,12 @@ def side_by_side(run: Run, now: float, *, every: bool) -> Iterator[RenderableTyp
     ranks = list(run.ranks)
     if not every and len(ranks) > MAX_ROWS:  # those at fault, and a few to compare them with
         others = [rank for rank in ranks if not rank.causes]
+        others.sort(key=lambda rank: rank.state == "unknown")
         ranks = [rank for rank in ranks if rank.causes][:MAX_ROWS] + others[:OTHER_ROWS]
     columns: list[widgets.Column] = [
-        ("Rank", _label),
+        ("Rank", lambda rank: widgets.row_label(rank.rank, rank.causes)),
         ("State", lambda rank: _state(rank, now)),
+        ("Machine", lambda rank: rank.host if run.machines else None),
         ("Time", lambda rank: widgets.phase_bar(rank.phases, 12)),
         ("Largest share\nof its time", lambda rank: widgets.phase_shares(rank.phases, most=1)),
         ("Step time\nmean", lambda rank: formats.duration(rank.step_seconds)),
@@ -38,7 +39,7 @@ def side_by_side(run: Run, now: float, *, every: bool) -> Iterator[RenderableTyp
     rows = [replace(rank, **_NO_RATES) if rank.end and not run.end else rank for rank in ranks]
     yield widgets.Grid(columns, rows)
     if more := len(run.ranks) - len(ranks):
-        yield Text(f"  and {more} more: see one with --rank, or all in a pipe", "dim")
+        yield Text(f"  and {more:,} more: see one with --rank, or all in a pipe", "dim")
 
 
 def _device_state(device: Device | None) -> str | None:
@@ -82,22 +83,13 @@ def details(run: Run, rank: Rank, now: float) -> Iterator[RenderableType]:
         yield from ("", grid)
 
 
-def _label(rank: Rank) -> Text:
-    if rank.causes:
-        return Text(f"> {rank.rank}", widgets.severity(rank.causes))
-    return Text(f"  {rank.rank}")
-
-
 def _state(rank: Rank, now: float) -> Text:
-    is_stuck = rank.state != "running" and not rank.end
+    label, tags = widgets.state_label(rank.state, rank.end), widgets.cause_tags(rank.causes)
+    if rank.state == "unknown":
+        label.append(f", last heard {formats.age(now - rank.heartbeat)} ago")
+    is_stuck = rank.state not in ("running", "unknown") and not rank.end
     since = rank.heartbeat if rank.state == "silent" else rank.last_progress
     detail = [rank.phase and f"in {rank.phase}", f"for {formats.age(now - since)}" if since else ""]
-    tags = [
-        Text(f"({causes.name(cause)})", widgets.severity([cause]))
-        for cause in rank.causes
-        if cause not in ("hang", "silent", "crash")  # the state says these
-    ]
-    label = widgets.state_label(rank.state, rank.end)
     return widgets.joined([label, *(detail if is_stuck else ()), *tags], " ")
 
 

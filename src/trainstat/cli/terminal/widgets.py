@@ -15,12 +15,20 @@ from trainstat.diagnosis.nonfinite import is_loss
 from trainstat.model.finding import SEVERE
 from trainstat.model.stack import Stack
 from trainstat.model.status import Rank, ShownEnding
+from trainstat.outputs.status.causes import name as cause_name
 
 Cell = Text | str | None
 Column = tuple[str, Callable[[Any], Cell]]  # a heading's second line says what it covers
 
 BAD, WARN = "bold red", "bold yellow"
-_STATES = {"running": "green", "waiting": "yellow", "hung": BAD, "silent": BAD, "died": BAD}
+_STATES = {
+    "running": "green",
+    "waiting": "yellow",
+    "hung": BAD,
+    "silent": BAD,
+    "died": BAD,
+    "unknown": "italic",
+}
 _PHASES = {
     "startup": "grey58",
     "data": "plum3",
@@ -34,12 +42,25 @@ _PHASES = {
     "compile": "light_salmon3",
     "other": "grey66",
 }
-_WORDS = ("Name", "Key", "Rank", "State", "Time", "Largest share", "Unit")  # and not numbers
+# The headings of columns that hold words, and not numbers.
+_WORDS = ("Name", "Key", "Machine", "Rank", "Ranks", "State", "Time", "Largest share", "Unit")
 _NAME_WIDTH = 40  # a longer name is folded onto more lines before a column is given up for it
 
 
 def severity(causes: Iterable[str]) -> str:
     return BAD if any(cause in SEVERE for cause in causes) else WARN
+
+
+def row_label(name: str, causes: Sequence[str]) -> Text:
+    return Text(f"> {name}", severity(causes)) if causes else Text(f"  {name}")
+
+
+def cause_tags(causes: Iterable[str]) -> list[Text]:
+    return [
+        Text(f"({cause_name(cause)})", severity([cause]))
+        for cause in causes
+        if cause not in ("hang", "silent", "crash")  # the state says these
+    ]
 
 
 def state_label(state: str, end: ShownEnding | None = None) -> Text:
