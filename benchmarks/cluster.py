@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from benchmarks.harness import Row, resident_mib, show, typical_rank
@@ -21,6 +22,23 @@ from trainstat.runtime import clock
 
 RANKS, TARGETS, PACES = 1024, 8, 8
 STEP, SCRAPES = 15, 120  # half an hour of history
+SHARES = {"startup": 0, "data": 0.03, "forward": 0.3, "backward": 0.5, "optimizer": 0.05}
+SHARES |= {"communication": 0.1, "other": 0.02}
+ROUNDS = 3  # of a dashboard's queries; the median one counts
+OPENING_TARGET = 5  # seconds, for the run dashboard
+
+
+def gpu_series(seconds: float, now: float) -> Iterator[tuple[str, float]]:
+    """What a rank adds when it trains on a GPU under `trainstat run`, and logs its loss."""
+    for phase, share in SHARES.items():
+        yield f'rank_phase_seconds_total{{WHO,phase="{phase}"}}', share * seconds
+        yield f'rank_device_seconds_total{{WHO,phase="{phase}"}}', share * seconds
+    for phase in ("forward", "backward", "optimizer"):
+        yield f'rank_device_phase_seconds{{WHO,phase="{phase}"}}', SHARES[phase] * STEP / 10
+    yield "rank_device_last_progress_timestamp_seconds{WHO}", now
+    yield 'rank_device_info{WHO,device="cuda:0",uuid="GPU-RANK"}', 1
+    yield 'training_scalar{WHO,name="default",key="loss"}', 100 / seconds
+    yield 'training_nonfinite_total{WHO,name="default",key="loss"}', 0
 
 
 def history(pace: int, start: float) -> list[bytes]:
@@ -38,7 +56,11 @@ def history(pace: int, start: float) -> list[bytes]:
             store_of(registry).update(
                 "default", {m: [0.01 * pace] if m.buckets else pace for m in others}
             )
-            lines = render(reporter.series(), "")[0].splitlines()
+            lines = render(reporter.snapshot().series(), "")[0].splitlines()
+            lines = [line for line in lines if catalog.PHASE_SECONDS.name.encode() not in line]
+            for series, value in gpu_series(now - start, now):
+                series = series.replace("WHO", 'run="bench",rank="RANK"')
+                lines.append(f"trainstat_{series} {value}".encode())
             stamp = b" %d\n" % (now * 1000)
             scrapes.append(b"".join(line + stamp for line in lines if not line.startswith(b"#")))
     return scrapes
@@ -68,21 +90,36 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def open_dashboard(server: servers.Database, file: Path, end: float) -> Row:
-    seconds, empty = [], 0
-    items = json.loads(file.read_text())["panels"]
-    for panel in (panel for item in items for panel in item.get("panels", [item])):
-        for target in panel.get("targets", ()):
-            query = interpolate(target["expr"], interval=STEP, run="bench", __range="30m")
-            span = {"start": end - STEP * SCRAPES, "end": end, "step": STEP}
-            route, when = (
-                ("query", {"time": end}) if target.get("instant") else ("query_range", span)
-            )
-            started = time.perf_counter()
-            empty += not server.api(route, query=query, **when)["result"]
-            seconds.append(time.perf_counter() - started)
-    work = f"Dashboard `{file.stem}` on them: {len(seconds)} queries, {empty} empty"
-    return Row(work, f"{show(sum(seconds))} in turn", result=f"slowest {show(max(seconds))}")
+def run_in_turn(
+    server: servers.Database, panels: list[Any], end: float
+) -> list[tuple[float, bool]]:
+    """The seconds that each of the panels' queries takes, and whether it comes back empty."""
+    results = []
+    for target in (target for panel in panels for target in panel.get("targets", ())):
+        query = interpolate(target["expr"], interval=STEP, run="bench", __range="30m")
+        span = {"start": end - STEP * SCRAPES, "end": end, "step": STEP}
+        route, when = ("query", {"time": end}) if target.get("instant") else ("query_range", span)
+        started = time.perf_counter()
+        empty = not server.api(route, query=query, **when)["result"]
+        results.append((time.perf_counter() - started, empty))
+    return results
+
+
+def open_dashboard(server: servers.Database, file: Path, end: float) -> Iterator[Row]:
+    board = json.loads(file.read_text())
+    # Its annotations are queries too, and load with it.
+    shown = [*board["panels"], {"targets": board.get("annotations", {}).get("list", [])}]
+    folded = [panel for item in board["panels"] for panel in item.get("panels", [])]
+    parts = {"as it opens": shown} | ({"with every row": shown + folded} if folded else {})
+    for part, panels in parts.items():
+        rounds = [run_in_turn(server, panels, end) for _ in range(ROUNDS)]
+        rounds.sort(key=lambda results: sum(seconds for seconds, _ in results))
+        seconds, empty = zip(*rounds[ROUNDS // 2], strict=True)
+        work = f"Dashboard `{file.stem}` {part}: {len(seconds)} queries, {sum(empty)} empty"
+        row = Row(work, f"{show(sum(seconds))} in turn", result=f"slowest {show(max(seconds))}")
+        if file.stem == "trainstat-run" and panels is shown:
+            row = row._replace(target=show(OPENING_TARGET), met=sum(seconds) < OPENING_TARGET)
+        yield row
 
 
 def rows(folder: Path) -> Iterator[Row]:
@@ -90,7 +127,7 @@ def rows(folder: Path) -> Iterator[Row]:
     end = time.time()
     histories = [history(pace, end - STEP * SCRAPES) for pace in range(PACES)]
     yield Row("Series per rank: five types and a loop", str(typical))
-    yield Row("The same with every PyTorch metric", str(histories[0][-1].count(b"\n")))
+    yield Row("The same with every PyTorch metric, on a GPU", str(histories[0][-1].count(b"\n")))
 
     with ExitStack() as stack:
         targets = [Target(range(first, RANKS, TARGETS), histories) for first in range(TARGETS)]
@@ -103,4 +140,4 @@ def rows(folder: Path) -> Iterator[Row]:
         result = f"{series / STEP:,.0f} samples/s, {resident_mib(server.process.pid):,.0f} MiB"
         yield Row(f"{RANKS:,} such ranks in Prometheus", f"{series:,} series", result=result)
         for file in sorted((ROOT / "grafana/dashboards").glob("*.json")):
-            yield open_dashboard(server, file, end)
+            yield from open_dashboard(server, file, end)

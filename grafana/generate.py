@@ -14,5 +14,6 @@ if __name__ == "__main__":
     for board in (overview.BOARD, run.BOARD, internals.BOARD):
         text = json.dumps(board, cls=JSONEncoder, indent=2, sort_keys=True)
         if board is not overview.BOARD:  # Grafana escapes only multi-valued variables for regexes
-            text = text.replace('run=~\\"$run', 'run=\\"$run')
+            for label in ("namespace", "run"):
+                text = text.replace(f'{label}=~\\"${label}', f'{label}=\\"${label}')
         (folder / f"{board.uid}.json").write_text(text + "\n")

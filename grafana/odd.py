@@ -1,18 +1,21 @@
 """The table of ranks that divide their time unlike the rest of their run."""
 
 from panels import Column, listing
-from queries import HOSTS, PHASES, shares
+from queries import ranks_with_phases, running, shares, with_host
 
-# A rank is compared with all the others, whichever are chosen. One without a phase spends 0 in it.
-_ALL = shares('rank=~".*"')
-_PEERS = f"(count by (run) (count by (run, rank) ({_ALL})) - 1 > 0)"
-_OTHERS = (
-    f"((sum by (run, phase) ({_ALL}) - on (run, phase) group_right () {PHASES})"
-    f" / on (run) group_left () {_PEERS})"
-)
 # Waiting for other ranks is what a culprit does to the rest, so it makes no rank odd.
-_WAITING = '$rank_phase_seconds_total{phase="communication"}'
-_ODD = f"topk by (run) (10, {PHASES} - {_OTHERS} > 0.1 unless {_WAITING})"
+_PHASES = 'phase!="communication"'
+# A rank is compared with all the others, whichever are chosen. One without a phase spends 0 in it.
+_EVERY_RANK = 'rank=~".*"'
+_TOTAL = f"sum by (run, phase) ({shares(f'{_EVERY_RANK}, {_PHASES}')})"
+_RANKS = f"({ranks_with_phases(_EVERY_RANK)} > 1.5)"
+# `own - (total - own) / (ranks - 1) > 0.1`, solved for `own` so that it is read only once.
+_LIMIT = f"(({_TOTAL} - 0.1) / on (run) group_left () {_RANKS} + 0.1)"
+_OVER = running(f"{shares(_PHASES)} > on (run, phase) group_left () {_LIMIT}")
+_ODD = f"topk by (run) (10, {_OVER})"
+_OTHERS = (
+    f"({_TOTAL} - on (run, phase) group_right () {_ODD}) / on (run) group_left () ({_RANKS} - 1)"
+)
 
 
 def odd_ranks(labels, *, link, width):
@@ -22,9 +25,8 @@ def odd_ranks(labels, *, link, width):
         " The others wait for them. Pipeline stages differ by design.",
         labels | {"rank": "Rank", "host": "Host", "phase": "Phase"},
         [
-            Column("", f"{HOSTS} and on (run, rank) {_ODD}"),
-            Column("This rank", f"{PHASES} and {_ODD}", "percentunit", red=0, bar=True),
-            Column("Other ranks", f"{_OTHERS} and {_ODD}", "percentunit", bar=True),
+            Column("This rank", with_host(_ODD), "percentunit", red=0, bar=True),
+            Column("Other ranks", _OTHERS, "percentunit", bar=True),
         ],
         sort="This rank",
         link=link,

@@ -1,5 +1,5 @@
 from odd import odd_ranks
-from panels import ALERTS, Column, board, graph, listing, number
+from panels import ALERTS, RUN_LABELS, Column, board, graph, listing, number
 from queries import (
     DATA_WAIT,
     DIED,
@@ -39,11 +39,20 @@ TIME_LOST = (
     f"sum_over_time((sum by (run) ({LOSING}))[$__range:$__interval]) * $__interval_ms / 1000"
     f" and on (run) {TRAINS}"
 )
+# The scrapes that had each finding in the time range. A restarted rank may be on another machine,
+# so a finding takes the host that the same target gave.
+_SCRAPES = "count_over_time($$finding[$__range])"
+_HOSTS = "topk by (run, rank, instance) (1, last_over_time($$rank_info[$__range]))"
+FINDINGS = (
+    "sum by (run, rank, host, cause)"
+    f" ({_SCRAPES} * on (run, rank, instance) group_left (host) {_HOSTS})"
+)
+RUN = "{{run}} {{namespace}}"
 
 
 def top(title, description, names, column, link):
     expr = f"topk(10, max by (run, rank, name) ({column.expr}))"
-    labels = {"run": "Run", "rank": "Rank", "name": names}
+    labels = RUN_LABELS | {"rank": "Rank", "name": names}
     columns = [column._replace(expr=expr)]
     return listing(
         title, description, labels, columns, sort=column.title, link=link, width=8, height=10
@@ -92,7 +101,7 @@ BOARD = board(
         "Time lost is summed over the ranks and the time range: start-up, waiting for data or for"
         " other ranks, checkpoints, evaluation, compilation and stalls. Failures are the ranks that"
         " failed in the range. The other columns show the present, and mostly the worst rank.",
-        {"run": "Run", "phase": "Mostly in"},
+        RUN_LABELS | {"phase": "Mostly in"},
         [
             Column("Time lost", TIME_LOST, "s"),
             Column("", f"topk by (run) (1, sum by (run, phase) ({PHASES}) > 0)"),
@@ -111,35 +120,49 @@ BOARD = board(
         link="run",
         height=7,
     ),
-    odd_ranks({"run": "Run"}, link="run", width=13),
     listing(
-        "Alerts",
-        "Firing alerts, and how many ranks or pools each concerns. Open the run to see which.",
-        {"severity": "Severity", "alertname": "Alert", "run": "Run"},
-        [Column("Count", f"count by (severity, alertname, run) ({ALERTS})", "none")],
-        sort="Severity",
-        link="run",
+        "Machines in findings",
+        "The hosts of the ranks that had a finding in the time range. One that turns up in several"
+        " runs is suspect. Runs that are only pushed have no findings.",
+        {"host": "Host", "cause": "Longest cause"},
+        [
+            Column("Runs", f"count by (host) (count by (run, host) ({FINDINGS}))", "none", red=2),
+            Column("Findings", f"count by (host) ({FINDINGS})", "none"),
+            Column("", f"topk by (host) (1, sum by (host, cause) ({FINDINGS}))"),
+        ],
+        sort="Runs",
         empty="None",
         width=11,
     ),
+    listing(
+        "Alerts",
+        "Firing alerts, and how many ranks or pools each concerns. Open the run to see which.",
+        {"severity": "Severity", "alertname": "Alert"} | RUN_LABELS,
+        [Column("Count", f"count by (run, severity, alertname) ({ALERTS})", "none")],
+        sort="Severity",
+        link="run",
+        empty="None",
+        width=13,
+    ),
+    odd_ranks(RUN_LABELS, link="run", width=24),
     "Over time",
     graph(
         "Share of time lost",
         "On the average running rank of each run. It shows when a run's trouble began.",
         "percentunit",
-        {"{{run}}": f"avg by (run) ({LOSING}) and on (run) {TRAINS}"},
+        {RUN: f"avg by (run) ({LOSING}) and on (run) {TRAINS}"},
     ),
     graph(
         "Samples per second",
         "Over each run's live ranks and training loops. A shared sample counts once.",
         "short",
-        {"{{run}}": RUN_SAMPLES},
+        {RUN: RUN_SAMPLES},
     ),
     graph(
         "Steps per second",
         "On the average live rank of each run, summed over its training loops.",
         "short",
-        {"{{run}}": f"avg by (run) (sum by (run, rank) ({TRAINING_STEPS}))"},
+        {RUN: f"avg by (run) (sum by (run, rank) ({TRAINING_STEPS}))"},
     ),
     "Worst ranks",
     top(

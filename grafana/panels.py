@@ -15,7 +15,12 @@ from shorthand import expand
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 BOARDS = {"overview": "Overview", "run": "Run", "internals": "Internals"}
-ALERTS = 'ALERTS{alertname=~"Trainstat.+", alertstate="firing", run=~"$run"}'
+_RUN = 'namespace=~"$namespace", run=~"$run"'
+ALERTS = f'ALERTS{{alertname=~"Trainstat.+", alertstate="firing", {_RUN}}}'
+# For a table of several runs. Where no series has a namespace, that column does not appear.
+RUN_LABELS = {"namespace": "Namespace", "run": "Run"}
+# A graph's cost grows with its points times the ranks, and Grafana would ask for one a pixel.
+_MAX_POINTS = 120
 _WIDTHS = {"rank": 80, "state": 90, "severity": 100, "alertname": 250, "phase": 130}
 _STATES = {"running": "green", "finished": "blue", "died": "red", "silent": "orange"}
 # Greens for work, warm colours for waiting.
@@ -52,7 +57,7 @@ class Column(NamedTuple):
 
 
 class Folded:
-    """A row that starts closed, for what many jobs do not report."""
+    """A row that starts closed, for what many jobs do not report or what is slow to load."""
 
     def __init__(self, title, *panels):
         self.title, self.panels = title, panels
@@ -60,6 +65,7 @@ class Folded:
 
 def _panel(builder, title, description, queries, width, height):
     builder.title(title).description(description).datasource(SOURCE).span(width).height(height)
+    builder.max_data_points(_MAX_POINTS)
     for index, query in enumerate(queries):
         builder.with_target(query.datasource(SOURCE).ref_id(chr(ord("A") + index)))
     return builder
@@ -174,9 +180,10 @@ def _label_style(label, labels, link):
         mappings = [{"type": "value", "options": colours}]
         style |= {"mappings": mappings, "custom.cellOptions": {"type": "color-text"}}
     if link and label in ("run", "rank"):
-        run = (
-            "var-run=${__data.fields.Run:percentencode}" if "run" in labels else "${run:queryparam}"
-        )
+        run = "${run:queryparam}&${namespace:queryparam}"
+        if "run" in labels:
+            run = "var-run=${__data.fields.Run:percentencode}"
+            run += "&var-namespace=${__data.fields.Namespace:percentencode}"
         rank = "&var-rank=${__data.fields.Rank:percentencode}" if label == "rank" else ""
         url = f"{_url(link)}&${{__url_time_range}}&{run}{rank}"
         style["links"] = [{"title": f"Open in {BOARDS[link]}", "url": url}]
@@ -210,12 +217,20 @@ def board(key, description, names_from, *contents):
     result.with_variable(
         dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
     )
-    result.with_variable(_variable("run", "trainstat_rank_info", many=many_runs))
-    result.with_variable(_variable("rank", 'trainstat_rank_info{run=~"$run"}'))
-    result.with_variable(_variable("name", f'{{__name__=~"{names_from}", run=~"$run"}}'))
+    if many_runs:
+        result.with_variable(_variable("namespace", "trainstat_rank_info"))
+        result.with_variable(_variable("run", 'trainstat_rank_info{namespace=~"$namespace"}'))
+    else:
+        # The namespace follows the run, so a link that names only the run finds it. For a run
+        # without one it is empty, which matches series that lack the label.
+        result.with_variable(_variable("run", "trainstat_rank_info", many=False))
+        result.with_variable(_variable("namespace", 'trainstat_rank_info{run=~"$run"}', many=False))
+    result.with_variable(_variable("rank", f"trainstat_rank_info{{{_RUN}}}"))
+    result.with_variable(_variable("name", f'{{__name__=~"{names_from}", {_RUN}}}'))
     for other in filter(lambda other: other != key, BOARDS):
         # `name` stays behind: it means a loop on one dashboard and a pool on another.
-        same_run = "" if "overview" in (key, other) else "&${run:queryparam}&${rank:queryparam}"
+        kept = () if "overview" in (key, other) else ("run", "namespace", "rank")
+        same_run = "".join(f"&${{{name}:queryparam}}" for name in kept)
         link = dashboard.DashboardLink(BOARDS[other]).type("link").icon("dashboard")
         # The SDK's own placement hides a link in the controls menu.
         result.link(link.url(_url(other) + same_run).keep_time(True).placement(None))

@@ -35,12 +35,19 @@ SILENT = f"{RUNNING} * ignoring (state) ({HEARTBEAT_AGE} >= bool 60)"
 
 def live(expr):
     """`expr` for live ranks alone: an ended rank's last values stay visible for minutes."""
-    return f"({expr} and on (run, rank) {LIVE} == 1)"
+    # The ranks of `LIVE == 1` in fewer steps. A running copy's value is its heartbeat less 5.
+    fresh, alive = f"{_LATEST_COPY} > time() - 65", '$$rank_state{state="running"} == 1'
+    return f"({expr} and on (run, rank) ({fresh} and ignoring (state) {alive}))"
 
 
 def running(expr):
     """`expr` for ranks that have not ended, silent ones included."""
     return f"({expr} and on (run, rank) {RUNNING} == 1)"
+
+
+def with_host(expr: str) -> str:
+    """`expr` with each rank's present `host`."""
+    return f"({expr} * on (run, rank) group_left (host) {HOSTS})"
 
 
 def once(expr):
@@ -73,10 +80,18 @@ REQUESTS = "rate($pool_hits_total[]) + rate($pool_misses_total[])"
 MISS_RATIO = f"rate($pool_misses_total[]) / ({REQUESTS} > 0)"
 
 
-def shares(matchers=""):
-    """The share of each rank's time in each phase, for ranks whose reports still change."""
-    rates = by_device(f"rate($rank_phase_seconds_total{{{matchers}}}[])")
-    return f"({rates} / ignoring (phase) group_left () (sum without (phase) ({rates}) > 0))"
+def shares(matchers: str = "") -> str:
+    """The share of each rank's time in each phase, since the phases add up to its life."""
+    return by_device(f"rate($rank_phase_seconds_total{{{matchers}}}[])")
+
+
+def ranks_with_phases(matchers: str = "") -> str:
+    """For each run, what all its `shares` add up to, from far fewer series.
+
+    A rank counts for the part of the rate window in which it reported.
+    """
+    reporting = f"clamp_max(rate($rank_heartbeat_timestamp_seconds{{{matchers}}}[]), 1)"
+    return f"sum by (run) ({reporting} and $rank_last_progress_timestamp_seconds{{{matchers}}})"
 
 
 PHASES = running(shares())

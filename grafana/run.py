@@ -21,8 +21,11 @@ from queries import (
     live,
     newest,
     once,
+    ranks_with_phases,
     running,
+    shares,
     state,
+    with_host,
 )
 
 EPOCHS = "$training_epoch_duration_seconds"
@@ -36,18 +39,22 @@ SEQUENCE = '$training_collective_sequence{name=~".*"}'
 LEADER = 'scalar(max($training_collective_sequence{name=~".*", rank=~".*"}))'
 WORK = "forward|backward|optimizer|cuda_graph"
 MEMORY = running("$rank_memory_bytes")
+# With `host`, and on Kubernetes `pod`: two pods on one node have a limit each.
+PLACED_MEMORY = f"{newest('rank_info')} * on (run, rank) group_left () {MEMORY}"
 
 
 def average_share(phases):
-    chosen = f"{PHASES} and $rank_phase_seconds_total{{{phases}}}"
-    return f"sum by (phase) ({chosen}) / scalar(sum({PHASES}))"
+    return f"sum by (phase) ({shares(phases)}) / scalar({ranks_with_phases()} > 0)"
 
 
 def at_endings(metric):
     """`metric` for each way in which a rank has ended in the time range, though it be gone now."""
-    ending = f"{newest('rank_exit_info')} unless on (run, rank) {state('running')} == 1"
-    value = f"({ending}) * on (run, rank) group_left () {metric}"
-    value = f"{value} * on (run, rank) group_left (host) {HOSTS}"
+    # Pushed series stay after a restart, so an ending takes the host that was reported with it.
+    ending = (
+        "timestamp($$rank_info) == on (run, rank, instance) group_left (reason, detail)"
+        " topk by (run, rank) (1, timestamp($$rank_exit_info))"
+    )
+    value = f"(({ending}) > bool 0) * on (run, rank) group_left () {metric}"
     now, earlier = f"({value})", f"max_over_time(({value})[$__range:$__interval])"
     return f"max by (rank, host, reason, detail) ({now} or {earlier})"
 
@@ -79,6 +86,30 @@ BOARD = board(
     "One training run: its speed, where its time goes, and how its ranks compare.",
     "trainstat_training_elapsed_seconds|trainstat_training_epoch_duration_seconds_count"
     "|trainstat_training_forward_duration_seconds_count",
+    listing(
+        "Findings",
+        "What each node's server holds against its own ranks now; `trainstat status` there gives"
+        " the evidence. Runs that are only pushed have none.",
+        {"cause": "Cause", "rank": "Rank", "host": "Host", "phase": "Phase", "reason": "Reason"},
+        [Column("", f"{with_host('$finding')} or ignoring (host) $finding")],
+        sort="Cause",
+        link="internals",
+        empty="None",
+        width=12,
+        height=6,
+    ),
+    listing(
+        "Alerts",
+        "Alerts firing for this run. Unlike findings, they compare ranks across nodes. Each has an"
+        " entry in docs/runbooks.md.",
+        {"severity": "Severity", "alertname": "Alert", "rank": "Rank", "name": "Name"},
+        [Column("", f"max by (severity, alertname, rank, name) ({ALERTS})")],
+        sort="Severity",
+        link="internals",
+        empty="None",
+        width=12,
+        height=6,
+    ),
     number(
         "Live ranks",
         "Ranks that are running and reported within a minute.",
@@ -156,17 +187,6 @@ BOARD = board(
     ),
     odd_ranks({}, link="internals", width=11),
     listing(
-        "Alerts",
-        "Alerts firing for this run. Each has an entry in docs/runbooks.md.",
-        {"severity": "Severity", "alertname": "Alert", "rank": "Rank", "name": "Name"},
-        [Column("", f"max by (severity, alertname, rank, name) ({ALERTS})")],
-        sort="Severity",
-        link="internals",
-        empty="None",
-        width=10,
-        height=6,
-    ),
-    listing(
         "How ranks ended",
         "Endings in the time range, the earliest first. After a crash, look at the first rank that"
         " failed by itself: the others lost their peer, or were stopped.",
@@ -179,7 +199,6 @@ BOARD = board(
         ],
         sort="Ended",
         empty="None",
-        width=14,
         height=6,
     ),
     listing(
@@ -203,47 +222,13 @@ BOARD = board(
         sort="Data wait",
         link="internals",
     ),
-    "Throughput",
+    "Speed and loss",
     graph(
         "Samples per second",
         "Over the live ranks; a shared sample counts once. It falls to 0 in a hang.",
         "short",
         {"{{name}}": f"sum by (name) ({SAMPLES})"},
     ),
-    graph(
-        "Step time",
-        "Data wait included. The 99th percentile is estimated from histogram buckets.",
-        "s",
-        {
-            "{{name}} mean": f"avg by (name) ({STEP_TIME})",
-            "{{name}} p99": f"histogram_quantile(0.99, {STEP_BUCKETS})",
-        },
-    ),
-    graph(
-        "Goodput",
-        "Share of time in training steps, less data wait and stalls, on the worst rank.",
-        "percentunit",
-        {"goodput": GOODPUT},
-    ),
-    graph(
-        "Steps per second",
-        "On the average live rank. A step is one micro-batch.",
-        "short",
-        {"{{name}}": f"avg by (name) ({STEPS})"},
-    ),
-    graph(
-        "Data wait",
-        "Share of time spent waiting for batches. A gap between the lines is a straggler.",
-        "percentunit",
-        spread(DATA_WAIT),
-    ),
-    graph(
-        "Longest data waits",
-        "The five ranks and loops that waited most over the time range.",
-        "percentunit",
-        worst(DATA_WAIT),
-    ),
-    "Learning",
     graph(
         "Loss",
         "Logged values with `loss` in their key, averaged over the ranks on which they are finite.",
@@ -252,53 +237,91 @@ BOARD = board(
         signed=True,
     ),
     graph(
-        "Other scalars",
-        "The other logged values, averaged over the ranks. Click a name to see it alone.",
-        "short",
-        scalars('key!~".*loss.*"'),
-        signed=True,
-    ),
-    graph(
         "Non-finite values",
         "Logged values that were NaN or infinite so far, on the five ranks and keys with most.",
         "none",
         worst(NONFINITE, "rank {{rank}} {{name}} {{key}}"),
     ),
-    "Memory and health",
-    graph(
-        "Host memory against its limit",
-        "The ranks on a host usually share one limit: their job's, their pod's or the machine's.",
-        "bytes",
-        {
-            "fullest host": f"max(sum by (host) ({HOSTS} * on (run, rank) group_left () {MEMORY}))",
-            "largest rank": f"max({MEMORY})",
-            "lowest limit": f"min({running('$rank_memory_limit_bytes')})",
-        },
-        width=7,
+    Folded(
+        "Steps, data wait and other scalars",
+        graph(
+            "Step time",
+            "Data wait included. The 99th percentile is estimated from histogram buckets.",
+            "s",
+            {
+                "{{name}} mean": f"avg by (name) ({STEP_TIME})",
+                "{{name}} p99": f"histogram_quantile(0.99, {STEP_BUCKETS})",
+            },
+        ),
+        graph(
+            "Goodput",
+            "Share of time in training steps, less data wait and stalls, on the worst rank.",
+            "percentunit",
+            {"goodput": GOODPUT},
+        ),
+        graph(
+            "Steps per second",
+            "On the average live rank. A step is one micro-batch.",
+            "short",
+            {"{{name}}": f"avg by (name) ({STEPS})"},
+        ),
+        graph(
+            "Data wait",
+            "Share of time spent waiting for batches. A gap between the lines is a straggler.",
+            "percentunit",
+            spread(DATA_WAIT),
+        ),
+        graph(
+            "Longest data waits",
+            "The five ranks and loops that waited most over the time range.",
+            "percentunit",
+            worst(DATA_WAIT),
+        ),
+        graph(
+            "Other scalars",
+            "The other logged values, averaged over the ranks. Click a name to see it alone.",
+            "short",
+            scalars('key!~".*loss.*"'),
+            signed=True,
+        ),
     ),
-    graph(
-        "Largest ranks",
-        "Host memory of the five largest ranks, with their workers. A steady rise is a leak.",
-        "bytes",
-        worst("max_over_time($rank_memory_bytes[])", "rank {{rank}}"),
-        width=7,
-    ),
-    graph(
-        "Ranks by state",
-        "A rank that ends stays visible for a minute when scraped, and five when pushed.",
-        "none",
-        {"{{state}}": f"sum by (state) ({state('.+')})", "silent": f"sum({SILENT})"},
-        width=5,
-    ),
-    graph(
-        "Exporter errors",
-        "Faults that trainstat has absorbed so far, in all and by kind.",
-        "none",
-        {
-            "{{kind}}": "sum by (kind) ($exporter_errors_total) > 0"
-            ' or label_replace(sum($exporter_errors_total), "kind", "all", "", "")'
-        },
-        width=5,
+    Folded(
+        "Memory and health",
+        graph(
+            "Host memory against its limit",
+            "The ranks on a host, or in a pod, usually share one limit.",
+            "bytes",
+            {
+                "fullest host": f"max(sum by (host, pod) ({PLACED_MEMORY}))",
+                "largest rank": f"max({MEMORY})",
+                "lowest limit": f"min({running('$rank_memory_limit_bytes')})",
+            },
+            width=7,
+        ),
+        graph(
+            "Largest ranks",
+            "Host memory of the five largest ranks, with their workers. A steady rise is a leak.",
+            "bytes",
+            worst("max_over_time($rank_memory_bytes[])", "rank {{rank}}"),
+            width=7,
+        ),
+        graph(
+            "Ranks by state",
+            "A rank that ends stays visible for a minute when scraped, and five when pushed.",
+            "none",
+            {"{{state}}": f"sum by (state) ({state('.+')})", "silent": f"sum({SILENT})"},
+            width=5,
+        ),
+        graph(
+            "Exporter errors",
+            "Faults that trainstat has absorbed so far, in all and by kind.",
+            "none",
+            {
+                "{{kind}}": "sum by (kind) ($exporter_errors_total) > 0"
+                ' or label_replace(sum($exporter_errors_total), "kind", "all", "", "")'
+            },
+            width=5,
+        ),
     ),
     Folded(
         "GPUs (use and temperature need dcgm-exporter)",

@@ -1,9 +1,10 @@
 """The shorthand in which the panels' expressions are written.
 
-- `$pool_hits_total` is `trainstat_pool_hits_total` under the dashboard's run, rank and name
-  filters. `{rank=~".*"}` or `{name=~".*"}` after it lifts that filter.
+- `$pool_hits_total` is `trainstat_pool_hits_total` under the dashboard's namespace, run, rank and
+  name filters. `{rank=~".*"}` or `{name=~".*"}` after it lifts that filter.
 - A rank that is both scraped and pushed has each series twice, so `$metric`, or a function of its
   range such as `rate($metric[])`, gives the highest copy. `$$metric` keeps every copy.
+- A run is a name in a namespace, so `by (run` and `on (run` go by both. The label may be absent.
 - `[]` is `[$__rate_interval]`.
 """
 
@@ -11,7 +12,7 @@ import re
 
 from trainstat.catalog import METRICS
 
-_METRIC = r"\$(?P<raw>\$)?(?P<metric>[a-z]+_\w+)(?:\{(?P<matchers>.*?)\})?"
+_METRIC = r"\$(?P<raw>\$)?(?P<metric>[a-z]+_\w+|finding)(?:\{(?P<matchers>.*?)\})?"
 _TERM = re.compile(
     rf"(?P<function>\w+\((?=\$\w+(?:\{{[^}}]*\}})?\[))?{_METRIC}"
     r"(?(function)(?P<range>\[.*?\](?: @ end\(\))?\)))"
@@ -19,7 +20,8 @@ _TERM = re.compile(
 
 
 def expand(expr):
-    return _TERM.sub(_term, expr).replace("[]", "[$__rate_interval]")
+    expr = re.sub(r"\b(by|on) \(run\b", r"\1 (namespace, run", _TERM.sub(_term, expr))
+    return expr.replace("[]", "[$__rate_interval]")
 
 
 def _term(match):
@@ -30,8 +32,8 @@ def _term(match):
     lifted = {f'{label}=~".*"': label for label in ("rank", "name")}
     matchers = [
         f'{label}=~"${label}"'
-        for label in ("run", "rank", "name")
-        if label in labels and label not in map(lifted.get, own)
+        for label in ("namespace", "run", "rank", "name")
+        if label in ("namespace", *labels) and label not in map(lifted.get, own)
     ]
     matchers += [matcher for matcher in own if matcher not in lifted]
     term = f"{match['function'] or ''}{name}{{{', '.join(matchers)}}}{match['range'] or ''}"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 
 from tests.support import ROOT
 
@@ -13,7 +14,7 @@ PANELS = {
     for item in board["panels"]
     for panel in (item["panels"] if item["type"] == "row" else [item])
 }
-_VARIABLES = {"rank": ".*", "name": ".*", "__range": "10m"}
+_VARIABLES = {"namespace": "", "rank": ".*", "name": ".*", "__range": "10m"}
 
 
 def interpolate(expression, *, interval, **variables):
@@ -31,9 +32,21 @@ def ask(server, target, now, *, interval, **variables):
     return server.api("query_range", query=query, start=now - 600, end=now, step=interval)["result"]
 
 
+def offered(server, variable, **variables):
+    """The values that a dashboard's variable lists."""
+    selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+    match = {"match[]": interpolate(selector, interval=15, **variables)}
+    return set(server.api(f"label/{label}/values", **match))
+
+
 def _last(series):
     # Rounded, because Prometheus adds series up in no fixed order.
     return round(float((series.get("value") or series["values"][-1])[1]), 8)
+
+
+def _legend(target, series):
+    template = target["legendFormat"].replace("{{", "{").replace("}}", "}")
+    return template.format_map(defaultdict(str, series["metric"])).strip()
 
 
 def shown(panel, results):
@@ -43,9 +56,7 @@ def shown(panel, results):
     """
     if panel["type"] != "table":
         return {
-            target["legendFormat"].replace("{{", "{").replace("}}", "}").format(**each["metric"]): (
-                _last(each)
-            )
+            _legend(target, each): _last(each)
             for target, series in zip(panel["targets"], results, strict=True)
             for each in series
         }

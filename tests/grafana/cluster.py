@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from tests.support import tool
 from tests.support.servers import prometheus
-from trainstat.catalog import METRICS
+from trainstat.catalog import METRICS, ON_DEVICE
 
 START, INTERVAL = 1_700_000_100, 15
 END = START + 600
@@ -14,6 +14,7 @@ HEALTHY = {"data": 0.05, "forward": 0.3, "backward": 0.6, "communication": 0.05}
 WAITING = {"data": 0.02, "forward": 0.12, "backward": 0.24, "communication": 0.62}
 STRAGGLING = {"data": 0.02, "forward": 0.72, "backward": 0.24, "communication": 0.02}
 STARVED = {"data": 0.5, "forward": 0.15, "backward": 0.3, "communication": 0.05}
+SILENCED = {"job": "trainstat", "instance": "node0", "run": "silenced", "rank": 0}
 # What ranks of 0.1.0 state, of all that is made up here.
 _FIRST_RELEASE = (
     *("rank_state", "rank_info", "rank_heartbeat", "training_samples", "training_data_wait"),
@@ -22,7 +23,16 @@ _FIRST_RELEASE = (
 
 
 def facts(
-    t, rank, *, later=HEALTHY, hangs=False, ending=None, sharing=None, gpu=None, pushed=False
+    t,
+    rank,
+    *,
+    later=HEALTHY,
+    hangs=False,
+    ending=None,
+    sharing=None,
+    gpu=None,
+    pushed=False,
+    host=None,
 ):
     """The (metric, labels, value) of a rank at `t` seconds. A step has 32 samples, in 0.5 s.
 
@@ -38,7 +48,7 @@ def facts(
     stepping = t - after if hangs else t
     for state in ("running", "finished", "died"):
         yield "rank_state", {"state": state}, state == ("died" if ended else "running")
-    yield "rank_info", {"host": f"node{rank // 2}"}, 1
+    yield "rank_info", {"host": host or f"node{rank // 2}"}, 1
     yield "rank_heartbeat_timestamp_seconds", {}, START + t
     yield "rank_last_progress_timestamp_seconds", {}, START + stepping
     yield "rank_memory_bytes", {}, 100
@@ -69,12 +79,15 @@ def facts(
 
 
 def the_rest(t):
-    """Some rising value for each metric that `facts` leaves out, apart from those of an ending."""
-    given = {metric for metric, *_ in facts(600, 0, ending=(0, "", "", 0), sharing=1, gpu="GPU")}
+    """Some rising value for each metric that `facts` leaves out and a healthy CPU rank has."""
+    given = {"finding", *(each.name.removeprefix("trainstat_") for each in ON_DEVICE.values())}
+    given |= {metric for metric, *_ in facts(600, 0, ending=(0, "", "", 0), sharing=1, gpu="GPU")}
     for name, metric in METRICS.items():
         name, labels = name.removeprefix("trainstat_"), dict.fromkeys(metric.labels, "loss")
+        if name in given:
+            continue
         if metric.kind != "histogram":
-            yield from [(name, labels, t)] * (name not in given)
+            yield name, labels, t
         elif f"{name}_sum" not in given:
             yield from ((f"{name}_{part}", labels, t) for part in ("sum", "count"))
             yield from ((f"{name}_bucket", labels | {"le": le}, t) for le in ("0.1", "+Inf"))
@@ -83,9 +96,12 @@ def the_rest(t):
 def samples(t):
     """The (metric, labels, value) of everything that Prometheus gets at `t` seconds."""
 
-    def rank(run, number, only="", **case):
+    def rank(run, number, only="", finding=None, target=(), **case):
         instance = f"{run}/{number}" if case.get("pushed") else f"node{number // 2}"
         own = {"job": "trainstat", "instance": instance, "run": run, "rank": number}
+        own |= dict(target)
+        if finding:
+            yield "trainstat_finding", own | finding, 1
         rest = the_rest(t) if run in ("healthy", "twice") else ()
         for metric, labels, value in [*facts(t, number, **case), *rest]:
             if metric.startswith(only):
@@ -94,20 +110,48 @@ def samples(t):
     for number in range(4):
         last = number == 3
         yield from rank("healthy", number)
+        yield from rank("plain", number)
         yield from rank("twice", number)
         yield from rank("twice", number, pushed=True)
         yield from rank("shared", number, sharing=2)
         yield from rank("old", number, only=_FIRST_RELEASE, later=STARVED)
         yield from rank("starved", number, later=STARVED)
-        yield from rank(
-            "hung", number, hangs=True, later={"checkpoint" if last else "communication": 1}
-        )
+        hang = {"cause": "hang", "phase": "checkpoint"} if last and t > FAULT + 60 else None
+        stuck = {"checkpoint" if last else "communication": 1}
+        yield from rank("hung", number, hangs=True, later=stuck, finding=hang)
         yield from rank("killed", number, ending=(560, "signal", "SIGKILL", 0) if last else None)
         if t <= 555 or not last:
             yield from rank("killed", number, pushed=True)
         if t < 200:  # and then it is gone
             ending = (140, "exception", "KeyError", 0) if last else (141, "exception", "OSError", 1)
-            yield from rank("crashed", number, ending=ending)
+            crash = {"cause": "crash"} if last and t >= 140 else None
+            yield from rank("crashed", number, ending=ending, finding=crash)
+        # One name in two namespaces. Each rank has a pod, and two pods share a node.
+        for namespace, later in (("red", HEALTHY), ("blue", STRAGGLING if last else WAITING)):
+            pod = {
+                "namespace": namespace,
+                "pod": f"bert-{number}",
+                "instance": f"{namespace}{number}",
+            }
+            slow = {"cause": "straggler"} if later is STRAGGLING and t > FAULT else None
+            yield from rank("bert", number, later=later, finding=slow, target=pod)
+    # It crashes on one machine, and starts again on another.
+    moved = {"instance": "spare" if t >= 200 else "faulty"}
+    crash = {"cause": "crash"} if 140 <= t < 200 else None
+    case = {"host": moved["instance"], "ending": crash and (140, "signal", "SIGBUS", 0)}
+    yield from rank("moved", 0, finding=crash, target=moved, **case)
+    yield from rank("moved", 0, pushed=True, **case)
+    # Both hosts look healthy, but rank 0 has a GPU, whose time goes otherwise.
+    for number in range(2):
+        yield from rank("mixed", number)
+    for phase, share in STARVED.items():
+        labels = {"run": "mixed", "rank": 0, "phase": phase}
+        yield "trainstat_rank_device_seconds_total", labels, share * t
+    yield from rank("silenced", 0, only="rank_state")
+    yield "trainstat_rank_heartbeat_timestamp_seconds", SILENCED, START + min(t, 535)
+    yield "trainstat_training_samples_per_second", SILENCED | {"name": "train"}, 64
+    yield from rank("thinned", 0)
+    yield from rank("thinned", 1, ending=(FAULT, "signal", "SIGKILL", 0))
     for number in range(8):
         slow, gpu = number == 5, f"GPU-{number}"
         yield from rank("straggling", number, later=STRAGGLING if slow else WAITING, gpu=gpu)
@@ -116,6 +160,8 @@ def samples(t):
     alert = {"alertname": "TrainstatRankHung", "alertstate": "firing", "severity": "critical"}
     if t > FAULT + 180:
         yield "ALERTS", alert | {"run": "hung", "rank": 3}, 1
+        alert |= {"alertname": "TrainstatComputeStraggler", "severity": "warning"}
+        yield "ALERTS", alert | {"namespace": "blue", "run": "bert", "rank": 3}, 1
 
 
 def database(folder):

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from tests.grafana import cluster
-from tests.grafana.boards import BOARDS, PANELS, ask, shown
+from tests.grafana.boards import BOARDS, PANELS, ask, offered, shown
 
 # Panels that name the run, or have nothing to show for a healthy one without GPUs.
-ELSEWHERE = re.compile("overview|Alerts|Odd ranks|How ranks ended|GPU|Other scalars")
+ELSEWHERE = re.compile("overview|Findings|Alerts|Odd ranks|How ranks ended|GPU|Other scalars")
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +89,20 @@ def test_progress_and_time_left_are_shown_only_where_they_are_known(show):
 
 def test_time_by_phase(show):
     assert show("run timeseries: Time by phase", "starved") == pytest.approx(cluster.STARVED)
+    assert show("run timeseries: Time by phase", "thinned") == pytest.approx(cluster.HEALTHY)
+
+
+def test_time_by_phase_is_the_gpus_on_the_ranks_that_have_one(show):
+    means = {
+        phase: (share + cluster.STARVED[phase]) / 2 for phase, share in cluster.HEALTHY.items()
+    }
+    assert show("run timeseries: Time by phase", "mixed") == pytest.approx(means)
+
+
+def test_a_rank_stops_adding_to_the_throughput_a_minute_after_its_last_heartbeat(server):
+    (target,) = PANELS["run timeseries: Samples per second"]["targets"]
+    (line,) = ask(server, target, cluster.END, interval=cluster.INTERVAL, run="silenced")
+    assert line["values"][-1] == [cluster.START + 585, "64"]
 
 
 def test_the_odd_rank_is_the_culprit_alone(show):
@@ -100,12 +114,12 @@ def test_the_odd_rank_is_the_culprit_alone(show):
     assert show(title, "straggling") == odd("5", "node2", "forward", 0.72, 0.12)
     assert show(title, "straggling", rank="5") == show(title, "straggling")
     assert show(title, "hung") == odd("3", "node1", "checkpoint", 1, 0)
-    for run in ("healthy", "starved", "killed", "old"):
+    for run in ("healthy", "starved", "killed", "old", "thinned", "moved"):
         assert show(title, run) == []
 
 
 def test_the_overview_names_each_runs_odd_rank_and_counts_its_failures(show):
-    rows = show("overview table: Odd ranks", ".*")
+    rows = show("overview table: Odd ranks", "healthy|hung|killed|straggling")
     assert {(row["Run"], row["Rank"]) for row in rows} == {("straggling", "5"), ("hung", "3")}
     rows = show("overview table: Runs by time lost", "healthy|killed|crashed")
     failures = {row["Run"]: row.get("Failures") for row in rows}
@@ -117,6 +131,66 @@ def test_endings_are_listed_after_the_ranks_have_gone(show):
     ending = {"Host": "node1", "Reason": "exception", "Detail": "KeyError", "Lost a peer": 0}
     assert first == {"Rank": "3", "Ended": 1000 * (cluster.START + 140), **ending}
     assert [row["Lost a peer"] for row in others] == [1, 1, 1]
+
+
+def test_an_ending_keeps_its_machine_when_the_rank_starts_again_on_another(show):
+    (row,) = show("run table: How ranks ended", "moved")
+    assert (row["Host"], row["Detail"]) == ("faulty", "SIGBUS")
+
+
+def test_the_run_dashboard_begins_with_findings_and_alerts(show):
+    top = [each for each in BOARDS["trainstat-run"]["panels"] if each["gridPos"]["y"] == 0]
+    assert [panel["title"] for panel in top] == ["Findings", "Alerts"]
+    hang = {"Cause": "hang", "Rank": "3", "Host": "node1", "Phase": "checkpoint"}
+    assert show("run table: Findings", "hung") == [hang]
+    assert show("run table: Findings", "hung", rank="2") == []
+    for run in ("healthy", "moved"):
+        assert show("run table: Findings", run) == []
+
+
+def test_the_overview_counts_the_runs_in_which_each_machine_had_a_finding(show):
+    assert show("overview table: Machines in findings", ".*", namespace=".*") == [
+        {"Host": "faulty", "Longest cause": "crash", "Runs": 1, "Findings": 1},
+        {"Host": "node1", "Longest cause": "straggler", "Runs": 3, "Findings": 3},
+    ]
+
+
+@pytest.mark.parametrize("title", [title for title in PANELS if not title.startswith("overview")])
+def test_a_run_is_not_mixed_with_its_namesake_in_another_namespace(show, title):
+    assert not show(title, "bert", namespace="green")
+    if "Host memory" not in title:  # which goes by the pod
+        assert show(title, "bert", namespace="red") == show(title, "plain")
+
+
+def test_each_namespace_has_its_own_findings_alerts_and_odd_ranks(show):
+    for title in ("run table: Findings", "run table: Alerts", "run table: Odd ranks"):
+        assert [row["Rank"] for row in show(title, "bert", namespace="blue")] == ["3"]
+        assert show(title, "bert", namespace="red") == []
+
+
+def test_the_overview_keeps_namesakes_apart_beside_runs_without_a_namespace(show):
+    def overview(title):
+        return show(f"overview {title}", "bert|healthy", namespace=".*")
+
+    rows = overview("table: Runs by time lost")
+    assert {(row.get("Namespace"), row["Live ranks"], row["Mostly in"]) for row in rows} == {
+        ("red", 4, "backward"),
+        ("blue", 4, "communication"),
+        (None, 4, "backward"),
+    }
+    assert overview("stat: Runs") == {"Runs": 3}
+    lines = overview("timeseries: Samples per second")
+    assert lines == {"bert red": 256, "bert blue": 256, "healthy": 256}
+    for title in ("table: Odd ranks", "table: Alerts"):
+        assert [(row["Namespace"], row["Run"]) for row in overview(title)] == [("blue", "bert")]
+    assert show("overview stat: Runs", ".*", namespace="red") == {"Runs": 1}
+
+
+def test_a_link_that_names_only_the_run_finds_its_namespaces(server):
+    for uid in ("trainstat-run", "trainstat-internals"):
+        (variable,) = (v for v in BOARDS[uid]["templating"]["list"] if v["name"] == "namespace")
+        assert offered(server, variable, run="bert") == {"red", "blue"}
+        assert offered(server, variable, run="healthy") == set()
 
 
 def test_a_killed_rank_is_dead_though_its_last_push_says_running(show):
@@ -147,6 +221,8 @@ def test_each_rank_is_joined_to_its_gpu(show):
 def test_memory_is_added_up_by_host(show):
     lines = {"fullest host": 200, "largest rank": 100, "lowest limit": 1000}
     assert show("run timeseries: Host memory against its limit", "healthy") == lines
+    in_pods = show("run timeseries: Host memory against its limit", "bert", namespace="red")
+    assert in_pods == lines | {"fullest host": 100}
 
 
 def test_a_rank_of_the_first_release_has_its_row(show):

@@ -10,13 +10,13 @@ import pytest
 
 from tests.deploy.programs import demo
 from tests.deploy.test_rules import unknown_metrics
-from tests.grafana.boards import BOARDS, PANELS, ask, interpolate
+from tests.grafana.boards import BOARDS, PANELS, ask, offered
 from tests.support import ROOT, free_port, wait_for
 from tests.support.jobs import Jobs
 from tests.support.servers import prometheus
 
 # These need a fault, an alert or a GPU, which test_answers.py makes up.
-MADE_UP = re.compile(r"Alerts|Firing alerts|Odd ranks|GPU")
+MADE_UP = re.compile(r"[Ff]indings|Alerts|Firing alerts|Odd ranks|GPU")
 INTERVAL = 4
 
 each_board = pytest.mark.parametrize("board", BOARDS.values(), ids=BOARDS)
@@ -89,7 +89,7 @@ def test_every_query_gets_data_from_real_ranks_of_its_run_and_from_no_other(serv
         series = wait_for(lambda target=target: now(server, target), timeout=240, interval=0.5)
         assert not now(server, target, run="another")
         for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):
-            assert all(label in each["metric"] for each in series)
+            assert label == "namespace" or all(label in each["metric"] for each in series)
 
 
 def test_the_open_rows_of_internals_have_data_for_the_demo_alone(server):
@@ -104,16 +104,15 @@ def test_variables_offer_the_runs_values(server, board):
     source, *variables = board["templating"]["list"]
     assert (source["name"], source["type"]) == ("datasource", "datasource")
 
-    def offered(variable):
-        selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
-        match = {"match[]": interpolate(selector, interval=INTERVAL, run="demo")}
-        return set(server.api(f"label/{label}/values", **match))
+    by_name = {each["name"]: each for each in variables}
+    assert by_name.keys() == {"namespace", "run", "rank", "name"}
 
-    run, rank, name = variables
-    assert [each["name"] for each in variables] == ["run", "rank", "name"]
-    assert offered(run) == {"demo"}
-    wait_for(lambda: offered(rank) == set("0123"), timeout=240, interval=0.5)
-    assert ("host" if board["uid"].endswith("internals") else "train") in offered(name)
+    def values(name):
+        return offered(server, by_name[name], run="demo")
+
+    assert (values("namespace"), values("run")) == (set(), {"demo"})
+    wait_for(lambda: values("rank") == set("0123"), timeout=240, interval=0.5)
+    assert ("host" if board["uid"].endswith("internals") else "train") in values("name")
 
 
 def test_the_worst_pool_is_the_spiking_one(server):
