@@ -95,9 +95,10 @@ def run_in_turn(
 ) -> list[tuple[float, bool]]:
     """The seconds that each of the panels' queries takes, and whether it comes back empty."""
     results = []
-    for target in (target for panel in panels for target in panel.get("targets", ())):
+    for panel, target in ((p, target) for p in panels for target in p.get("targets", ())):
+        step = max(STEP, STEP * SCRAPES // panel.get("maxDataPoints", SCRAPES))  # as Grafana does
         query = interpolate(target["expr"], interval=STEP, run="bench", __range="30m")
-        span = {"start": end - STEP * SCRAPES, "end": end, "step": STEP}
+        span = {"start": end - STEP * SCRAPES, "end": end, "step": step}
         route, when = ("query", {"time": end}) if target.get("instant") else ("query_range", span)
         started = time.perf_counter()
         empty = not server.api(route, query=query, **when)["result"]

@@ -1,5 +1,5 @@
 from odd import odd_ranks
-from panels import ALERTS, Column, Folded, board, graph, listing, number, spread, worst
+from panels import ALERTS, FEW_POINTS, Column, Folded, board, graph, listing, number, spread, worst
 from queries import (
     DATA_WAIT,
     DIED,
@@ -184,7 +184,7 @@ BOARD = board(
         {"{{phase}}": [average_share(f'phase=~"{WORK}"'), average_share(f'phase!~"{WORK}"')]},
         stacked=True,
         width=13,
-    ),
+    ).max_data_points(FEW_POINTS),
     odd_ranks({}, link="internals", width=11),
     listing(
         "How ranks ended",
@@ -228,7 +228,7 @@ BOARD = board(
         "Over the live ranks; a shared sample counts once. It falls to 0 in a hang.",
         "short",
         {"{{name}}": f"sum by (name) ({SAMPLES})"},
-    ),
+    ).max_data_points(FEW_POINTS),
     graph(
         "Loss",
         "Logged values with `loss` in their key, averaged over the ranks on which they are finite.",
