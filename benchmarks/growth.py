@@ -34,7 +34,7 @@ def names(count: int) -> None:
     for name in range(count):
         for stats in ALL:
             registry.record(stats, str(name))
-    render(Reporter(store_of(registry), "bench", "0").series(), "")
+    render(Reporter(store_of(registry), "bench", "0").snapshot().series(), "")
 
 
 def epochs(times: list[float]) -> None:

@@ -41,7 +41,7 @@ def their_node(port: int, folder: str) -> None:
     for rank in range(RANKS):
         values.ValueClass = values.MultiProcessValue(lambda rank=rank: rank)
         reporter = Reporter(store_of(typical_rank(trainstat.Registry())), "bench", str(rank))
-        for metric, labels, value in reporter.series():
+        for metric, labels, value in reporter.snapshot().series():
             common = {"labelnames": labels, "registry": None}
             if metric.kind == "counter":
                 client.Counter(metric.name, metric.help, **common).labels(**labels).inc(value)

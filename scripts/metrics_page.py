@@ -30,7 +30,8 @@ SECTIONS = {
     "freeze": "Graph freezing",
     "compile": "Compilation",
     "training": "Training loop and profiling",
-    "rank": "The process",
+    "rank": "The process, and its facts",
+    "finding": "Findings",
     "exporter": "The exporter's health",
 }
 

@@ -1,64 +1,142 @@
-# trainstat's alerts, for Prometheus 2.42 or later. Each threshold is explained where it is used.
-# Scrape or push every 15 to 60 s. Durations inside expressions are written as minutes times 60.
+# trainstat's alerts, for Prometheus 2.42 or later. Scrape or push every 15 to 60 s.
+# Most go by facts that the ranks' servers work out, so their thresholds are in TRAINSTAT_THRESHOLDS
+# (see docs/findings.md). Durations inside expressions are written as minutes times 60.
 #
 # Rules about one rank keep all of its labels, so `instance` and `namespace` reach Alertmanager.
-# None compares a rank's clock with the server's, because node clocks drift.
+# Records whose names begin with `trainstat:_` are helpers, which may change in any release.
 groups:
-  - name: trainstat-pool-spike
+  # What the page finds, from the same facts.
+  - name: trainstat-findings
     interval: 15s
     rules:
-      # The latest scrape interval alone: a longer window would smear one blip over a minute, and
-      # would hide a spike behind the busier seconds before it. The range only has to hold two scrapes.
-      # Under 5 requests a second is a trickle, whose ratio means nothing.
-      - record: trainstat:pool_miss_ratio:irate1m
+      # When each running rank last reached Prometheus. A pushed series outlives its last push by minutes,
+      # so a fact that comes and goes counts only if it is as new as this.
+      - record: trainstat:_reported
         expr: |
-          irate(trainstat_pool_misses_total[150s])
-          / (irate(trainstat_pool_hits_total[150s]) + irate(trainstat_pool_misses_total[150s]) >= 5)
+          timestamp(trainstat_rank_silence_seconds) > time() - 2.5 * 60
+          and trainstat_rank_silence_seconds < 10
+          unless ignoring (state) trainstat_rank_state{state="running"} == 0
+          unless on (job, instance, run, rank) trainstat:rank_duplicate
 
-      # Smoothed, so that noise does not pull the usual ratio down.
-      - record: trainstat:pool_miss_ratio:rate2m
+      - record: trainstat:_reported:count
         expr: |
-          rate(trainstat_pool_misses_total[2m])
-          / (rate(trainstat_pool_hits_total[2m]) + rate(trainstat_pool_misses_total[2m]))
-          and trainstat:pool_miss_ratio:irate1m
+          count by (namespace, run) (trainstat:_reported)
 
-      # The pool's usual ratio: a low quantile of the last 30 minutes, which a cold start, an earlier
-      # spike and the present one leave alone. From 5 to 10 minutes after a start or a restart, it is
-      # of the last 5, so that a pool that is still filling is not compared with the process before.
-      # The comparisons with `offset` find a restart after a gap too long for `resets` to see across.
-      - record: trainstat:pool_miss_ratio:usual
+      # ---- Hangs ----
+
+      - record: trainstat:_stall
         expr: |
-          (quantile_over_time(0.2, trainstat:pool_miss_ratio:rate2m[30m])
-           and last_over_time(trainstat_pool_hits_total[2m])
-               >= last_over_time(trainstat_pool_hits_total[30m] offset 10m)
-           unless resets(trainstat_pool_hits_total[11m]) > 0)
-          or
-          (quantile_over_time(0.2, trainstat:pool_miss_ratio:rate2m[5m])
-           and last_over_time(trainstat_pool_hits_total[2m])
-               >= last_over_time(trainstat_pool_hits_total[30m] offset 5m)
-           unless resets(trainstat_pool_hits_total[6m]) > 0)
+          max without (place) (
+            trainstat_rank_stall_seconds
+            and timestamp(trainstat_rank_stall_seconds) >= ignoring (phase, stance, device, place) group_left () trainstat:_reported
+          )
 
-      # 1 for an interval at over 3 times the usual ratio, otherwise 0. For pools that usually miss
-      # nothing, it also takes 0.05% of the requests and 1 miss a second.
-      - record: trainstat:pool_miss_ratio:high
+      # It waits for another rank, or may.
+      - record: trainstat:_waiting
         expr: |
-          (trainstat:pool_miss_ratio:irate1m > bool clamp_min(3 * trainstat:pool_miss_ratio:usual, 0.0005))
-          * (irate(trainstat_pool_misses_total[150s]) > bool 1)
+          trainstat:_stall{stance!="own"} >= 10
 
-      # The miss counter, while the ratio is high. Each new value is one more high scrape.
-      - record: trainstat:pool_misses:while_high
-        expr: trainstat_pool_misses_total and trainstat:pool_miss_ratio:high == 1
+      - record: trainstat:_overdue
+        expr: |
+          trainstat:_stall >= ignoring (phase, stance, device, case) group_left () trainstat_rank_patience_seconds{case="page"}
 
-      # High now, 45 s ago and in between, and in three scrapes, because a blip can straddle two.
-      # Unlike `for: 45s`, this skips intervals without requests, so it also fires for a pool that is
-      # reported only once a minute.
+      # Where every rank may be waiting, those that are not seen in a collective.
+      - record: trainstat:_unblocked
+        expr: |
+          (trainstat:_waiting{stance="pending"}
+           or trainstat:_waiting{stance="unseen"} unless on (namespace, run) trainstat:_waiting{stance="pending"})
+          and on (namespace, run) count by (namespace, run) (trainstat:_waiting) == trainstat:_reported:count > 1
+
+      # For ranks that state no phases, as those of trainstat 0.1.
+      - record: trainstat:_sequence
+        expr: |
+          trainstat_training_collective_sequence and ignoring (name, stance) trainstat:_stall{phase=""}
+
+      # The culprit is overdue, and no peer evaluates or saves for the others, and one of these holds:
+      # - it waits for nobody, while others wait;
+      # - all may be waiting, and it alone is not seen in a collective;
+      # - it states no phases, and has not entered a collective that others have.
+      # Or it has stalled, and a rank has timed out waiting.
+      - alert: TrainstatRankHung
+        expr: |
+          max without (stance, device, place) (
+            (
+              trainstat:_overdue{stance="own"} and on (namespace, run) trainstat:_waiting
+              or trainstat:_overdue and trainstat:_unblocked
+                and on (namespace, run) count by (namespace, run) (trainstat:_unblocked) == 1
+              or trainstat:_overdue and ignoring (name, stance)
+                trainstat:_sequence < on (namespace, run) group_left () max by (namespace, run) (trainstat:_sequence)
+            )
+            unless on (namespace, run) trainstat:_stall{phase=~"evaluation|checkpoint|compile"} < 10
+            unless on (namespace, run) trainstat_rank_state{state="died"} == 1
+            or (trainstat_rank_stall_seconds{stance="own"} >= 10
+                or trainstat_rank_stall_seconds{device="busy", phase!~"communication|cuda_graph"})
+              and on (namespace, run) trainstat_rank_stall_seconds{stance="timed_out"}
+              unless on (job, instance, run, rank) trainstat:rank_duplicate
+          )
+        keep_firing_for: 75s
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of run {{ $labels.run }} hangs{{ with $labels.phase }} in phase {{ . }}{{ end }},
+            and the others wait for it
+          description: >-
+            Rank {{ $labels.rank }} of run {{ $labels.run }} has made no progress for {{ $value | humanizeDuration }}.
+            {{ with printf "last_over_time(trainstat_rank_info{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Host {{ . | first | label "host" }}.{{ end }}
+            {{ with printf "last_over_time(trainstat_rank_pid{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Pid {{ . | first | value | printf "%.0f" }}.{{ end }}
+          runbook_url: docs/runbooks.md#trainstatrankhung
+
+      # Overdue in a running loop, or waiting where no rank works.
+      - record: trainstat:_stuck
+        expr: |
+          max without (stance, device) (
+            trainstat:_overdue{stance="own"}
+            or trainstat:_waiting and on (namespace, run)
+              count by (namespace, run) (trainstat:_waiting or trainstat:_overdue) == trainstat:_reported:count
+          ) > 9 * 60
+          and ignoring (phase, name) trainstat_training_active == 1
+
+      # A lone process that stands in the body of its loop may be a notebook that nobody is using.
+      - alert: TrainstatLoopIdle
+        expr: |
+          max without (phase) (trainstat:_stuck{phase="other"}) and on (namespace, run) trainstat:_reported:count == 1
+        for: 1m
+        keep_firing_for: 75s
+        labels:
+          severity: warning
+        annotations:
+          summary: Run {{ $labels.run }} has a loop open and takes no steps
+          description: >-
+            The only process of run {{ $labels.run }} has been in the body of its loop for at least
+            10 minutes. It hangs there, or is a notebook that was left open.
+          runbook_url: docs/runbooks.md#trainstatloopidle
+
+      - alert: TrainstatTrainingStalled
+        expr: |
+          max without (phase) (trainstat:_stuck unless (trainstat:_stuck{phase="other"} and on (namespace, run) trainstat:_reported:count == 1))
+        for: 1m
+        keep_firing_for: 75s
+        labels:
+          severity: critical
+        annotations:
+          summary: Training has stalled on run {{ $labels.run }}, rank {{ $labels.rank }}
+          description: >-
+            Rank {{ $labels.rank }} of run {{ $labels.run }} is alive and inside a loop, but has
+            finished no step for at least 10 minutes.
+          runbook_url: docs/runbooks.md#trainstattrainingstalled
+
+      # ---- What a rank shows by itself ----
+
+      - record: trainstat:_symptom
+        expr: |
+          trainstat_rank_symptom
+          and timestamp(trainstat_rank_symptom) >= ignoring (cause, name, key, sure) group_left () trainstat:_reported
+
+      # The finding comes after 25 s.
       - alert: TrainstatPoolMissSpike
         expr: |
-          trainstat:pool_miss_ratio:irate1m
-          and changes(trainstat:pool_misses:while_high[3m]) >= 2
-          and min_over_time(trainstat:pool_miss_ratio:high[45s]) == 1
-          and last_over_time(trainstat:pool_miss_ratio:high[1m] offset 45s) == 1
-          unless on (job, instance, run, rank) trainstat:rank_duplicate
+          max without (cause, sure) (trainstat:_symptom{cause="pool_miss_spike"} and trainstat_rank_symptom_seconds >= 45)
         keep_firing_for: 150s
         labels:
           severity: warning
@@ -66,10 +144,420 @@ groups:
           summary: Pool misses jumped on run {{ $labels.run }}, rank {{ $labels.rank }}, pool {{ $labels.name }}
           description: >-
             Pool {{ $labels.name }} on rank {{ $labels.rank }} of run {{ $labels.run }} misses
-            {{ $value | humanizePercentage }} of its requests, over three times its usual share.
+            {{ $value | humanizePercentage }} of its requests, far above its usual share.
           runbook_url: docs/runbooks.md#trainstatpoolmissspike
 
-  - name: trainstat-memory
+      - alert: TrainstatNoUpdates
+        expr: |
+          max without (cause, name, sure) (
+            trainstat:_symptom{cause="no_updates", sure="true"} and trainstat_rank_symptom_seconds >= 10 * 60
+          )
+        keep_firing_for: 75s
+        labels:
+          severity: critical
+        annotations:
+          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} draws batches and does not update its weights
+          description: >-
+            For 10 minutes, rank {{ $labels.rank }} of run {{ $labels.run }} has run its model on
+            training batches with no backward pass and no optimiser step.
+          runbook_url: docs/runbooks.md#trainstatnoupdates
+
+      # Runs in which every rank waits for data.
+      - record: trainstat:_starved
+        expr: |
+          min by (namespace, run, name) (trainstat:_symptom{cause="input_bound"})
+          and on (namespace, run) trainstat:_symptom{cause="input_bound", sure="true"}
+          and on (namespace, run) count by (namespace, run) (trainstat:_symptom{cause="input_bound"}) == trainstat:_reported:count
+
+      - alert: TrainstatDataStarved
+        expr: |
+          trainstat:_starved
+        for: 4m
+        keep_firing_for: 2m
+        labels:
+          severity: warning
+          phase: data
+        annotations:
+          summary: Run {{ $labels.run }} is starved of data
+          description: >-
+            In loop {{ $labels.name }} of run {{ $labels.run }}, every rank spends at least
+            {{ $value | humanizePercentage }} of its time waiting for batches.
+          runbook_url: docs/runbooks.md#trainstatdatastarved
+
+      # Bytes an hour.
+      - record: trainstat:_leak
+        expr: |
+          3600 * max without (cause, sure) (last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
+          * ignoring (host, world_size, version) group_left (host) trainstat_rank_info
+
+      # A run's ranks on one host, or in one pod, are taken to share their limit, unless together they are already over it.
+      - alert: TrainstatHostMemoryFilling
+        expr: |
+          trainstat:_leak > ignoring (host) group_left () (trainstat_rank_memory_limit_bytes - trainstat_rank_memory_bytes)
+          or trainstat:_leak and on (namespace, run, host, pod)
+            sum by (namespace, run, host, pod) (trainstat:_leak) > (
+              max by (namespace, run, host, pod) (0 * trainstat:_leak + ignoring (host) group_left () trainstat_rank_memory_limit_bytes)
+              - sum by (namespace, run, host, pod) (
+                trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) (
+                  trainstat_rank_info and on (namespace, run, host, pod) trainstat:_leak and ignoring (host, world_size, version) trainstat:_reported
+                )
+              ) > 0
+            )
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is filling the memory of {{ $labels.host }}
+          description: >-
+            Rank {{ $labels.rank }} of run {{ $labels.run }} gains {{ $value | humanize1024 }}B an hour.
+            At this pace, it and the run's other ranks on {{ $labels.host }} reach their limit within an hour.
+          runbook_url: docs/runbooks.md#trainstathostmemoryfilling
+
+      # ---- Stragglers ----
+
+      # A rank's own work in a step, on the high side. That of a pipeline's stage is in units of its own best.
+      - record: trainstat:_pace
+        expr: |
+          (trainstat_rank_own_work_seconds{of="high"} / ignoring (of) sum without (phase) (trainstat_rank_best_work_seconds)
+           or max without (of) (trainstat_rank_own_work_seconds{of="high"}) unless on (namespace, run) trainstat_rank_best_work_seconds)
+          and timestamp(trainstat_rank_straggler_margin_seconds) >= ignoring (name) group_left () trainstat:_reported
+
+      # The lower quartile, since the median of two machines is half straggler.
+      - record: trainstat:_pace:of_peers
+        expr: |
+          min by (namespace, run) (trainstat:_pace) and count by (namespace, run) (trainstat:_pace) <= 2
+          or quantile by (namespace, run) (0.25, trainstat:_pace)
+
+      # What its own work should take, for a rank whose pace is behind the peers' by its margin.
+      - record: trainstat:_due
+        expr: |
+          trainstat_rank_own_work_seconds{of="high"} - ignoring (of) (
+            (trainstat:_pace - on (namespace, run) group_left () trainstat:_pace:of_peers)
+            * (sum without (phase) (trainstat_rank_best_work_seconds) or sgn(trainstat:_pace))
+            >= trainstat_rank_straggler_margin_seconds
+          )
+
+      # By phase, the work of ranks that were slow in each stretch, and for which another rank waits.
+      - record: trainstat:_slow
+        expr: |
+          trainstat_rank_work_seconds{phase!="communication"}
+          and ignoring (phase) (
+            trainstat_rank_own_work_seconds{of="usual"} - ignoring (of) trainstat:_due >= trainstat_rank_straggler_margin_seconds
+            and trainstat_rank_own_work_seconds{of="least"} - ignoring (of) trainstat:_due >= 2 / 3 * trainstat_rank_straggler_margin_seconds
+            and ignoring (phase) (
+              max by (namespace, run) (trainstat_rank_work_seconds{phase="communication"} and ignoring (phase) trainstat:_pace)
+              - on (namespace, run) group_right () trainstat_rank_work_seconds{phase="communication"}
+            ) >= ignoring (phase) 1 / 2 * trainstat_rank_straggler_margin_seconds
+          )
+
+      - record: trainstat:_peers_work
+        expr: |
+          trainstat_rank_work_seconds and on (namespace, run) trainstat:_slow and ignoring (phase) trainstat:_pace
+
+      # The phase in which each loses most, and how much.
+      - record: trainstat:_straggler
+        expr: |
+          topk without (phase) (1,
+            trainstat:_slow - trainstat_rank_best_work_seconds * on (namespace, run) group_left () trainstat:_pace:of_peers
+            or trainstat:_slow - on (namespace, run, phase) group_left () quantile by (namespace, run, phase) (0.25, trainstat:_peers_work)
+              and on (namespace, run, phase) 2 * count by (namespace, run, phase) (trainstat:_peers_work)
+                > on (namespace, run) group_left () count by (namespace, run) (trainstat:_pace)
+            or trainstat:_slow
+          )
+
+      - alert: TrainstatComputeStraggler
+        expr: |
+          trainstat:_straggler{phase!="data"}
+        for: 30s
+        keep_firing_for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is slower than its peers in phase {{ $labels.phase }}
+          description: >-
+            In {{ $labels.name }} of run {{ $labels.run }}, phase {{ $labels.phase }} takes
+            {{ $value | humanizeDuration }} a step longer on rank {{ $labels.rank }} than on its peers.
+          runbook_url: docs/runbooks.md#trainstatcomputestraggler
+
+      # The second kind holds nobody up. It gets 2 minutes to show whether the whole run is starved.
+      - alert: TrainstatDataWaitStraggler
+        expr: |
+          max without (phase) (trainstat:_straggler{phase="data"})
+          or max without (cause, sure) (
+            trainstat:_symptom{cause="input_bound", sure="true"} and trainstat:_symptom offset 2m
+            unless on (namespace, run) last_over_time(trainstat:_starved[2m])
+          )
+        for: 30s
+        keep_firing_for: 2m
+        labels:
+          severity: warning
+          phase: data
+        annotations:
+          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} waits on data far longer than its peers
+          description: >-
+            Loop {{ $labels.name }} on rank {{ $labels.rank }} of run {{ $labels.run }} keeps waiting for
+            batches, and its peers do not.
+          runbook_url: docs/runbooks.md#trainstatdatawaitstraggler
+
+  - name: trainstat-lives
+    interval: 30s
+    rules:
+      # ---- Which ranks are there ----
+
+      # A rank whose series have vanished is remembered for 30 minutes.
+      - record: trainstat:rank_heartbeat_timestamp_seconds:last30m
+        expr: last_over_time(trainstat_rank_heartbeat_timestamp_seconds[30m])
+
+      # The pushed copy of a rank that is also scraped; only scraped series have an `up`. The rules
+      # leave this copy out, unless the scrapes fall 100 s behind it.
+      - record: trainstat:rank_duplicate
+        expr: |
+          (trainstat:rank_heartbeat_timestamp_seconds:last30m unless on (job, instance) present_over_time(up[30m]))
+          < on (run, rank) group_left () 1.7 * 60 + max by (run, rank) (
+            trainstat:rank_heartbeat_timestamp_seconds:last30m and on (job, instance) present_over_time(up[30m])
+          )
+
+      # Ranks that are running, with a new heartbeat in the last 2 minutes. An ended rank's series
+      # outlive it by minutes.
+      - record: trainstat:rank_live
+        expr: |
+          max without (state) (last_over_time(trainstat_rank_state{state="running"}[2m])) == 1
+          unless trainstat:rank_heartbeat_timestamp_seconds:last30m
+            == last_over_time(trainstat_rank_heartbeat_timestamp_seconds[5m] offset 2m)
+          unless trainstat:rank_duplicate
+
+      - record: trainstat:rank_live:count
+        expr: count by (namespace, run) (trainstat:rank_live)
+
+      # By how much a rank's clock is behind Prometheus's.
+      - record: trainstat:_clock_lag
+        expr: |
+          timestamp(trainstat_rank_silence_seconds) - trainstat_rank_silence_seconds - trainstat_rank_heartbeat_timestamp_seconds
+
+      # ---- Endings ----
+
+      # When a rank was stopped or failed, by Prometheus's clock and with the reason, unless it only
+      # followed another: it lost its connection to a peer, or it timed out waiting for one that hung.
+      - record: trainstat:rank_exit_timestamp_seconds:own
+        expr: |
+          last_over_time(trainstat_rank_exit_info{reason!="completed"}[1m])
+          * ignoring (reason, detail) group_left () (
+            last_over_time(trainstat_rank_exit_timestamp_seconds[1m])
+              + last_over_time(trainstat:_clock_lag[5m])
+            or last_over_time(trainstat_rank_exit_timestamp_seconds[1m])
+          )
+          unless ignoring (reason, detail) last_over_time(trainstat_rank_exit_caused_by_peer[1m]) == 1
+          unless (last_over_time(trainstat_rank_exit_info{reason="unknown"}[1m])
+                  and ignoring (reason, detail, state) last_over_time(trainstat_rank_state{state="finished"}[1m]) == 1)
+          unless on (namespace, run) present_over_time(ALERTS{alertname="TrainstatRankHung"}[5m])
+
+      # A signal that a scheduler or terminal sends, or a status that nobody learnt: either a fault,
+      # or the way the job was cancelled.
+      - record: trainstat:rank_exit_timestamp_seconds:killed
+        expr: |
+          last_over_time(
+            trainstat:rank_exit_timestamp_seconds:own{reason=~"signal|unknown", detail=~"SIG(KILL|HUP|QUIT|USR1|USR2|XCPU)|"}[30m]
+          )
+
+      - record: trainstat:run_stop_timestamp_seconds
+        expr: max by (namespace, run) (last_over_time(trainstat:rank_exit_timestamp_seconds:own{reason="stopped"}[30m]))
+
+      - record: trainstat:run_start_timestamp_seconds
+        expr: |
+          max by (namespace, run) (
+            trainstat_rank_start_timestamp_seconds + trainstat:_clock_lag
+            or trainstat_rank_start_timestamp_seconds
+          )
+
+      # A kill is taken for a cancellation in four cases:
+      # - several ranks were killed within 2 s;
+      # - it ended a grace period: other ranks were stopped 10 s to 5 minutes before;
+      # - the status is unknown, and other ranks were stopped;
+      # - the status is unknown, and there are no other ranks.
+      - record: trainstat:rank_exit_timestamp_seconds:cancelled
+        expr: |
+          trainstat:rank_exit_timestamp_seconds:killed and on (namespace, run) count by (namespace, run) (
+            min by (namespace, run, rank) (trainstat:rank_exit_timestamp_seconds:killed) < on (namespace, run) group_left ()
+              min by (namespace, run) (trainstat:rank_exit_timestamp_seconds:killed) + 2
+          ) > 1
+          or trainstat:rank_exit_timestamp_seconds:killed
+            > on (namespace, run) group_left () (trainstat:run_stop_timestamp_seconds + 10)
+            < on (namespace, run) group_left () (trainstat:run_stop_timestamp_seconds + 5 * 60)
+          or trainstat:rank_exit_timestamp_seconds:killed{reason="unknown"}
+            and on (namespace, run) trainstat:run_stop_timestamp_seconds
+          or trainstat:rank_exit_timestamp_seconds:killed{reason="unknown"}
+            and on (namespace, run) max_over_time(trainstat:rank_live:count[30m]) == 1
+
+      # Failures of the last 30 minutes. A program that exits with 130 or 143 says that it was stopped.
+      # One that follows a stop of the same attempt is part of that, and one that timed out behind a hang is its victim.
+      - record: trainstat:rank_exit_timestamp_seconds:failed
+        expr: |
+          last_over_time(trainstat:rank_exit_timestamp_seconds:own{reason!="stopped", detail!~"130|143"}[30m])
+          unless trainstat:rank_exit_timestamp_seconds:cancelled
+          unless last_over_time(trainstat:rank_exit_timestamp_seconds:own[30m]) > on (namespace, run) group_left ()
+            (trainstat:run_stop_timestamp_seconds + 1 > last_over_time(trainstat:run_start_timestamp_seconds[30m]))
+          unless on (namespace, run, rank) (
+            present_over_time(trainstat_rank_stall_seconds{stance="timed_out"}[30m])
+            and on (namespace, run) present_over_time(ALERTS{alertname="TrainstatRankHung"}[30m])
+          )
+
+      # The run's first failure, for 10 minutes, because a dead rank is exported for only one. After
+      # that it still hides the later ones, until the run starts again. `for` lets every node be scraped.
+      # Ranks that do not state when they ended, as those of trainstat 0.1, are all named.
+      - alert: TrainstatRankDied
+        expr: |
+          bottomk by (namespace, run) (1,
+            trainstat:rank_exit_timestamp_seconds:failed and present_over_time(trainstat:rank_exit_timestamp_seconds:own[10m])
+            or trainstat:rank_exit_timestamp_seconds:failed
+              > on (namespace, run) group_left () last_over_time(trainstat:run_start_timestamp_seconds[30m])
+          )
+          and present_over_time(trainstat:rank_exit_timestamp_seconds:own[10m])
+          or max without (state) (max_over_time(trainstat_rank_state{state="died"}[10m])) == 1
+            unless present_over_time(trainstat_rank_exit_timestamp_seconds[15m])
+            unless trainstat:rank_duplicate
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of run {{ $labels.run }}
+            died{{ with $labels.reason }}: {{ . }}{{ end }}{{ with $labels.detail }} {{ . }}{{ end }}
+          description: >-
+            Rank {{ $labels.rank }} of run {{ $labels.run }}
+            {{ if $labels.reason }}was the first to fail{{ else }}crashed or was killed{{ end }}.
+            {{ with printf "last_over_time(trainstat_rank_info{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Host {{ . | first | label "host" }}.{{ end }}
+            {{ with printf "last_over_time(trainstat_rank_pid{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Pid {{ . | first | value | printf "%.0f" }}.{{ end }}
+          runbook_url: docs/runbooks.md#trainstatrankdied
+
+      # The last heartbeat of each rank that was running then and is not live now. `topk` forgets one
+      # that restarted on another node. The last clause finds an ending that only the other route told.
+      - record: trainstat:rank_heartbeat_timestamp_seconds:silent
+        expr: |
+          topk by (namespace, run, rank) (1,
+            trainstat:rank_heartbeat_timestamp_seconds:last30m unless trainstat:rank_duplicate
+          )
+          unless on (namespace, run, rank) trainstat:rank_live
+          and ignoring (state) last_over_time(trainstat_rank_state{state="running"}[30m]) == 1
+          unless trainstat:rank_heartbeat_timestamp_seconds:last30m < on (run, rank) group_left ()
+            max by (run, rank) (last_over_time(trainstat_rank_exit_timestamp_seconds[30m])) + 1 * 60
+
+      # Silent for 3 minutes (2, then `for`), and either frozen, since its node still serves it, or
+      # gone while other ranks live on. Ranks that started after it fell silent are the run's next attempt.
+      - alert: TrainstatRankSilent
+        expr: |
+          trainstat:rank_heartbeat_timestamp_seconds:silent
+          and present_over_time(trainstat_rank_heartbeat_timestamp_seconds[75s])
+          or trainstat:rank_heartbeat_timestamp_seconds:silent
+            and on (namespace, run) (
+              trainstat:rank_live and trainstat:rank_live offset 3m
+              and present_over_time(trainstat_rank_heartbeat_timestamp_seconds[75s])
+            )
+            unless (
+              trainstat:rank_heartbeat_timestamp_seconds:silent
+                + last_over_time(trainstat:_clock_lag[30m])
+              or trainstat:rank_heartbeat_timestamp_seconds:silent
+            ) < on (namespace, run) group_left () min by (namespace, run) (
+              (trainstat_rank_start_timestamp_seconds + trainstat:_clock_lag
+               or trainstat_rank_start_timestamp_seconds)
+              and trainstat:rank_live
+            )
+        for: 1m
+        keep_firing_for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} went silent
+          description: >-
+            Rank {{ $labels.rank }} of run {{ $labels.run }} has not reported for 3 minutes, and did
+            not say that it had ended.
+            {{ with printf "last_over_time(trainstat_rank_info{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Host {{ . | first | label "host" }}.{{ end }}
+            {{ with printf "last_over_time(trainstat_rank_pid{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Pid {{ . | first | value | printf "%.0f" }}.{{ end }}
+          runbook_url: docs/runbooks.md#trainstatranksilent
+
+      # No rank is left, and none said that it had finished, failed or been stopped. A cancelled job
+      # that takes its endpoint with it looks the same, so this is no page.
+      - alert: TrainstatRunVanished
+        expr: |
+          max_over_time(trainstat:rank_live:count[10m])
+          and on (namespace, run) (
+            trainstat:rank_heartbeat_timestamp_seconds:silent or trainstat:rank_exit_timestamp_seconds:cancelled
+          )
+          unless trainstat:rank_live:count
+          unless trainstat:run_stop_timestamp_seconds
+          unless on (namespace, run) present_over_time(trainstat_rank_exit_info{reason="completed"}[15m])
+          unless on (namespace, run) ALERTS{alertname=~"TrainstatRankDied|TrainstatRankSilent"}
+          unless on (namespace, run) trainstat:rank_exit_timestamp_seconds:failed
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Run {{ $labels.run }} vanished
+          description: >-
+            Run {{ $labels.run }} is gone, and no rank said why. It was cancelled or killed, or its
+            reports no longer reach Prometheus.
+          runbook_url: docs/runbooks.md#trainstatrunvanished
+
+  - name: trainstat-health
+    interval: 30s
+    rules:
+      # Any in the last 10 minutes; the second half finds those from before the first scrape. Only keys
+      # with "loss" in them count: under a GradScaler, a gradient norm that overflows is ordinary.
+      # So is a `loss_scale`, or a `best_loss` that starts at infinity.
+      - alert: TrainstatLossNotFinite
+        expr: |
+          (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
+           or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
+               unless present_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[1h] offset 10m)))
+          unless on (job, instance, run, rank) trainstat:rank_duplicate
+        labels:
+          severity: critical
+        annotations:
+          summary: The {{ $labels.key }} of run {{ $labels.run }} is not finite on rank {{ $labels.rank }}
+          description: >-
+            In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
+            rank {{ $labels.rank }} of run {{ $labels.run }}.
+          runbook_url: docs/runbooks.md#trainstatlossnotfinite
+
+      # Any in the last 10 minutes. The second half finds one from before the first scrape, and holds
+      # it after the rank has gone. Not critical: one that ends the rank also sets off TrainstatRankDied.
+      - alert: TrainstatOutOfMemory
+        expr: |
+          (increase(trainstat_pool_out_of_memory_errors_total[10m]) > 0
+           or (max_over_time(trainstat_pool_out_of_memory_errors_total[10m]) > 0
+               unless present_over_time(trainstat_pool_out_of_memory_errors_total[1h] offset 10m)))
+          unless on (job, instance, run, rank) trainstat:rank_duplicate
+        labels:
+          severity: warning
+        annotations:
+          summary: Out of memory on run {{ $labels.run }}, rank {{ $labels.rank }}, pool {{ $labels.name }}
+          description: >-
+            Pool {{ $labels.name }} on rank {{ $labels.rank }} of run {{ $labels.run }} raised an
+            out-of-memory error in the last 10 minutes.
+          runbook_url: docs/runbooks.md#trainstatoutofmemory
+
+      # Most of these counters stay at 0, and leaving them out makes the alert cheap on a large cluster.
+      - record: trainstat:exporter_errors:nonzero
+        expr: trainstat_exporter_errors_total > 0
+
+      # Any fault in the last 10 minutes. The second half finds the first.
+      - alert: TrainstatExporterErrors
+        expr: |
+          (increase(trainstat:exporter_errors:nonzero[10m]) > 0
+           or (trainstat:exporter_errors:nonzero
+               unless present_over_time(trainstat:exporter_errors:nonzero[10m] offset 10m)))
+          unless on (job, instance, run, rank) trainstat:rank_duplicate
+        labels:
+          severity: warning
+        annotations:
+          summary: trainstat is absorbing {{ $labels.kind }} errors
+          description: >-
+            {{ if $labels.run }}Rank {{ $labels.rank }} of run {{ $labels.run }}{{ else }}The node's
+            server{{ end }} had {{ $labels.kind }} errors in the last 10 minutes. Training is not
+            affected, but some of its metrics may be missing.
+          runbook_url: docs/runbooks.md#trainstatexportererrors
+
+  # Slow warnings, which need more history than the page keeps.
+  - name: trainstat-trends
     interval: 30s
     rules:
       # Under 70% hits, at 5 requests a second or more. 15 minutes outlasts a cold start.
@@ -128,23 +616,6 @@ groups:
             of memory, and has kept emptying its cache for 10 minutes.
           runbook_url: docs/runbooks.md#trainstatallocatorretries
 
-      # Any in the last 10 minutes. The second half finds one from before the first scrape, and holds
-      # it after the rank has gone. Not critical: one that ends the rank also sets off TrainstatRankDied.
-      - alert: TrainstatOutOfMemory
-        expr: |
-          (increase(trainstat_pool_out_of_memory_errors_total[10m]) > 0
-           or (max_over_time(trainstat_pool_out_of_memory_errors_total[10m]) > 0
-               unless present_over_time(trainstat_pool_out_of_memory_errors_total[1h] offset 10m)))
-          unless on (job, instance, run, rank) trainstat:rank_duplicate
-        labels:
-          severity: warning
-        annotations:
-          summary: Out of memory on run {{ $labels.run }}, rank {{ $labels.rank }}, pool {{ $labels.name }}
-          description: >-
-            Pool {{ $labels.name }} on rank {{ $labels.rank }} of run {{ $labels.run }} raised an
-            out-of-memory error in the last 10 minutes.
-          runbook_url: docs/runbooks.md#trainstatoutofmemory
-
       # Over 1 MiB a second. Only Python's collector reports pauses, and only there is freeing a
       # fault: reference counting should have come first. Full collections can be minutes apart.
       - alert: TrainstatTensorCycles
@@ -176,365 +647,6 @@ groups:
             Rank {{ $labels.rank }} of run {{ $labels.run }} spends {{ $value | humanizePercentage }}
             of its time paused for Python's cycle collector.
           runbook_url: docs/runbooks.md#trainstatgcpauseslong
-
-      # A leak raises the floor; buffers that come and go do not.
-      - record: trainstat:rank_memory_bytes:min5m
-        expr: |
-          min_over_time(trainstat_rank_memory_bytes[5m])
-          * ignoring (host, world_size, version) group_left (host) trainstat_rank_info
-          and ignoring (host) trainstat:rank_live
-
-      # What the floor gains in an hour, at the pace of the last 5 minutes, if it also rose before.
-      - record: trainstat:rank_memory_bytes:hourly_growth
-        expr: |
-          12 * (trainstat:rank_memory_bytes:min5m - trainstat:rank_memory_bytes:min5m offset 5m) > 0
-          and trainstat:rank_memory_bytes:min5m offset 5m > trainstat:rank_memory_bytes:min5m offset 10m
-
-      # A run's ranks on one host are taken to share their limit, unless together they are already
-      # over it. Those that grow at least half as fast as the fastest there are named.
-      - alert: TrainstatHostMemoryFilling
-        expr: |
-          trainstat:rank_memory_bytes:hourly_growth >= on (namespace, run, host) group_left ()
-            max by (namespace, run, host) (trainstat:rank_memory_bytes:hourly_growth) / 2
-          and (
-            trainstat:rank_memory_bytes:hourly_growth
-              > ignoring (host) group_left () (trainstat_rank_memory_limit_bytes - trainstat_rank_memory_bytes)
-            or trainstat:rank_memory_bytes:hourly_growth and on (namespace, run, host)
-              sum by (namespace, run, host) (trainstat:rank_memory_bytes:hourly_growth) > (
-                max by (namespace, run, host) (
-                  0 * trainstat:rank_memory_bytes:hourly_growth
-                  + ignoring (host) group_left () trainstat_rank_memory_limit_bytes
-                )
-                - sum by (namespace, run, host) (trainstat:rank_memory_bytes:min5m) > 0
-              )
-          )
-        for: 10m
-        labels:
-          severity: warning
-        annotations:
-          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is filling the memory of {{ $labels.host }}
-          description: >-
-            Rank {{ $labels.rank }} of run {{ $labels.run }} gains {{ $value | humanize1024 }}B an hour.
-            At this pace, it and the run's other ranks on {{ $labels.host }} reach their limit within an hour.
-          runbook_url: docs/runbooks.md#trainstathostmemoryfilling
-
-  - name: trainstat-training
-    interval: 30s
-    rules:
-      # ---- Which ranks are there ----
-
-      # A rank whose series have vanished is remembered for 30 minutes.
-      - record: trainstat:rank_heartbeat_timestamp_seconds:last30m
-        expr: last_over_time(trainstat_rank_heartbeat_timestamp_seconds[30m])
-
-      # The pushed copy of a rank that is also scraped; only scraped series have an `up`. The rules
-      # leave this copy out, unless the scrapes fall 100 s behind it.
-      - record: trainstat:rank_duplicate
-        expr: |
-          (trainstat:rank_heartbeat_timestamp_seconds:last30m unless on (job, instance) present_over_time(up[30m]))
-          < on (run, rank) group_left () 1.7 * 60 + max by (run, rank) (
-            trainstat:rank_heartbeat_timestamp_seconds:last30m and on (job, instance) present_over_time(up[30m])
-          )
-
-      # Ranks that are running, with a new heartbeat in the last 2 minutes. An ended rank's series
-      # outlive it by minutes.
-      - record: trainstat:rank_live
-        expr: |
-          max without (state) (last_over_time(trainstat_rank_state{state="running"}[2m])) == 1
-          unless trainstat:rank_heartbeat_timestamp_seconds:last30m
-            == last_over_time(trainstat_rank_heartbeat_timestamp_seconds[5m] offset 2m)
-          unless trainstat:rank_duplicate
-
-      - record: trainstat:rank_live:count
-        expr: count by (namespace, run) (trainstat:rank_live)
-
-      # ---- Hangs ----
-
-      # How long a rank has made no progress, once that is over a minute, with the phase that it is in.
-      # Both are its GPU's, if it has one that reports: the thread runs ahead of that.
-      # Between steps, one that has a child process that trains is waiting for that.
-      - record: trainstat:rank_stuck_seconds
-        expr: |
-          sgn(
-            irate(trainstat_rank_device_seconds_total[3m]) > 0.5
-            or ignoring (phase) irate(trainstat_rank_phase_seconds_total[3m]) > 0.5
-          ) * ignoring (phase) group_left () (
-            trainstat:rank_heartbeat_timestamp_seconds:last30m - (
-              last_over_time(trainstat_rank_device_last_progress_timestamp_seconds[2m])
-              or last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m])
-            ) > 1 * 60
-            and trainstat:rank_live
-          )
-          unless (trainstat_rank_phase_seconds_total{phase!~"data|forward|backward|optimizer|cuda_graph|communication"}
-                  and ignoring (phase) max_over_time(trainstat_rank_child_ranks[2m]) > 0)
-
-      # Stuck where its GPU may be in a collective, unseen: in a CUDA graph, or with the GIL held, as
-      # in a full launch queue, so that nobody can ask it.
-      - record: trainstat:rank_stuck_seconds:unseen
-        expr: |
-          trainstat:rank_stuck_seconds{phase="cuda_graph"}
-          or trainstat:rank_stuck_seconds{phase=~"data|forward|backward|optimizer|other"}
-            and irate(trainstat_rank_device_seconds_total[3m]) == 0
-
-      # Stuck on a GPU that has not reached a collective.
-      - record: trainstat:rank_stuck_seconds:behind
-        expr: |
-          trainstat:rank_stuck_seconds{phase!~"communication|cuda_graph"}
-          and irate(trainstat_rank_device_seconds_total[3m]) > 0.5
-
-      # Stuck, but waiting for other ranks. Not every wait shows as a phase, so a pending collective counts
-      # too. But a thread also queues those that its GPU never reaches: the run's only GPU that is behind
-      # waits for nobody.
-      - record: trainstat:rank_stuck_seconds:waiting
-        expr: |
-          trainstat:rank_stuck_seconds{phase="communication"}
-          or trainstat:rank_stuck_seconds:unseen
-          or trainstat:rank_stuck_seconds and ignoring (phase) last_over_time(trainstat_rank_pending_collectives[2m]) > 0
-            unless (trainstat:rank_stuck_seconds:behind
-                    and on (namespace, run) count by (namespace, run) (trainstat:rank_stuck_seconds:behind) == 1)
-
-      # Stuck in its own work for longer than that can rightly take. Inside a step of a running loop,
-      # that is 90 s and five average steps. Anywhere else it is 20 minutes: in start-up, the first step,
-      # a compilation, a checkpoint, an evaluation, a phase of your own, or between epochs.
-      - record: trainstat:rank_stuck_seconds:overdue
-        expr: |
-          (
-            (trainstat:rank_stuck_seconds{phase=~"data|forward|backward|optimizer|other"} > 1.5 * 60)
-              > ignoring (phase) group_left () 5 * max without (name) (
-                trainstat_training_step_duration_seconds_sum / (trainstat_training_step_duration_seconds_count > 0)
-                and last_over_time(trainstat_training_active[2m]) == 1
-              )
-            or trainstat:rank_stuck_seconds > 20 * 60
-          )
-          unless trainstat:rank_stuck_seconds:waiting
-
-      # Ranks that make progress, or are in work that may take this long.
-      - record: trainstat:rank_working
-        expr: |
-          trainstat:rank_live and last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m])
-          unless ignoring (phase) (trainstat:rank_stuck_seconds:waiting or trainstat:rank_stuck_seconds:overdue)
-
-      # A loop is open and no loop of the rank has stepped for a minute, so a long evaluation is not a
-      # stall. Nor is other work, or waiting for a rank that works.
-      - record: trainstat:rank_stalled
-        expr: |
-          max without (name) (last_over_time(trainstat_training_active[2m])) == 1
-          and trainstat:rank_live
-          unless trainstat:rank_heartbeat_timestamp_seconds:last30m
-            - max without (name) (last_over_time(trainstat_training_last_step_timestamp_seconds[2m]))
-            < 1 * 60
-          unless trainstat:rank_working
-          unless ignoring (phase) (trainstat:rank_stuck_seconds:waiting and on (namespace, run) trainstat:rank_working)
-
-      - record: trainstat:training_collective_sequence:live
-        expr: |
-          max without (name) (last_over_time(trainstat_training_collective_sequence[2m]))
-          and trainstat:rank_live
-
-      # For ranks that state no phases, as those of trainstat 0.1: every rank has stalled, none enters
-      # a collective, and this one has not reached the one in which the others wait.
-      - record: trainstat:training_collective_sequence:behind
-        expr: |
-          trainstat:training_collective_sequence:live < on (namespace, run) group_left ()
-            max by (namespace, run) (trainstat:training_collective_sequence:live)
-          and trainstat:rank_stalled
-          unless last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m])
-          unless on (namespace, run) changes(trainstat_training_collective_sequence[2m]) > 0
-
-      # The rank is overdue while others wait. One that states no phases must have been behind for
-      # 8 minutes, which is 10 after the last collective.
-      - alert: TrainstatRankHung
-        expr: |
-          trainstat:rank_stuck_seconds:overdue and on (namespace, run) trainstat:rank_stuck_seconds:waiting
-          or trainstat:training_collective_sequence:behind == trainstat:training_collective_sequence:behind offset 8m
-        labels:
-          severity: critical
-        annotations:
-          summary: >-
-            Rank {{ $labels.rank }} of run {{ $labels.run }} hangs{{ with $labels.phase }} in phase {{ . }}{{ end }},
-            and the others wait for it
-          description: >-
-            Rank {{ $labels.rank }} of run {{ $labels.run }} has
-            {{ if $labels.phase }}made no progress for {{ $value | humanizeDuration }}{{ else }}for 10 minutes
-            not entered a collective that other ranks have{{ end }}.
-            {{ with printf "last_over_time(trainstat_rank_info{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Host {{ . | first | label "host" }}.{{ end }}
-            {{ with printf "last_over_time(trainstat_rank_pid{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Pid {{ . | first | value | printf "%.0f" }}.{{ end }}
-          runbook_url: docs/runbooks.md#trainstatrankhung
-
-      # A lone process that stands in the body of its loop may be a notebook that nobody is using.
-      - record: trainstat:rank_stalled:idle
-        expr: |
-          trainstat:rank_stalled
-          and ignoring (phase) trainstat:rank_stuck_seconds{phase="other"}
-          and on (namespace, run) trainstat:rank_live:count == 1
-
-      # 10 minutes without a step: one in `trainstat:rank_stalled`, then `for`.
-      - alert: TrainstatTrainingStalled
-        expr: trainstat:rank_stalled unless trainstat:rank_stalled:idle
-        for: 9m
-        labels:
-          severity: critical
-        annotations:
-          summary: Training has stalled on run {{ $labels.run }}, rank {{ $labels.rank }}
-          description: >-
-            Rank {{ $labels.rank }} of run {{ $labels.run }} is alive and inside a loop, but has
-            finished no step for at least 10 minutes.
-          runbook_url: docs/runbooks.md#trainstattrainingstalled
-
-      - alert: TrainstatLoopIdle
-        expr: trainstat:rank_stalled:idle
-        for: 9m
-        labels:
-          severity: warning
-        annotations:
-          summary: Run {{ $labels.run }} has a loop open and takes no steps
-          description: >-
-            The only process of run {{ $labels.run }} has been in the body of its loop for at least
-            10 minutes. It hangs there, or is a notebook that was left open.
-          runbook_url: docs/runbooks.md#trainstatloopidle
-
-      # ---- Endings ----
-
-      # When a rank was stopped or failed, with the reason, unless it only followed another: it lost
-      # its connection to a peer, or it timed out waiting for one that hung.
-      - record: trainstat:rank_exit_timestamp_seconds:own
-        expr: |
-          last_over_time(trainstat_rank_exit_info{reason!="completed"}[1m])
-          * ignoring (reason, detail) group_left () last_over_time(trainstat_rank_exit_timestamp_seconds[1m])
-          unless ignoring (reason, detail) last_over_time(trainstat_rank_exit_caused_by_peer[1m]) == 1
-          unless (last_over_time(trainstat_rank_exit_info{reason="unknown"}[1m])
-                  and ignoring (reason, detail, state) last_over_time(trainstat_rank_state{state="finished"}[1m]) == 1)
-          unless on (namespace, run) present_over_time(ALERTS{alertname="TrainstatRankHung"}[5m])
-
-      # A signal that a scheduler or terminal sends, or a status that nobody learnt: either a fault,
-      # or the way the job was cancelled.
-      - record: trainstat:rank_exit_timestamp_seconds:killed
-        expr: |
-          last_over_time(
-            trainstat:rank_exit_timestamp_seconds:own{reason=~"signal|unknown", detail=~"SIG(KILL|HUP|QUIT|USR1|USR2|XCPU)|"}[30m]
-          )
-
-      - record: trainstat:run_stop_timestamp_seconds
-        expr: max by (namespace, run) (last_over_time(trainstat:rank_exit_timestamp_seconds:own{reason="stopped"}[30m]))
-
-      - record: trainstat:run_start_timestamp_seconds
-        expr: max by (namespace, run) (trainstat_rank_start_timestamp_seconds)
-
-      # A kill is taken for a cancellation in four cases:
-      # - several ranks were killed within 10 s;
-      # - it ended a grace period: other ranks were stopped 10 s to 5 minutes before;
-      # - the status is unknown, and other ranks were stopped;
-      # - the status is unknown, and there are no other ranks.
-      - record: trainstat:rank_exit_timestamp_seconds:cancelled
-        expr: |
-          trainstat:rank_exit_timestamp_seconds:killed and on (namespace, run) count by (namespace, run) (
-            min by (namespace, run, rank) (trainstat:rank_exit_timestamp_seconds:killed) < on (namespace, run) group_left ()
-              min by (namespace, run) (trainstat:rank_exit_timestamp_seconds:killed) + 10
-          ) > 1
-          or trainstat:rank_exit_timestamp_seconds:killed
-            > on (namespace, run) group_left () (trainstat:run_stop_timestamp_seconds + 10)
-            < on (namespace, run) group_left () (trainstat:run_stop_timestamp_seconds + 5 * 60)
-          or trainstat:rank_exit_timestamp_seconds:killed{reason="unknown"}
-            and on (namespace, run) trainstat:run_stop_timestamp_seconds
-          or trainstat:rank_exit_timestamp_seconds:killed{reason="unknown"}
-            and on (namespace, run) max_over_time(trainstat:rank_live:count[30m]) == 1
-
-      # Failures of the last 30 minutes. A program that exits with 130 or 143 says that it was stopped.
-      - record: trainstat:rank_exit_timestamp_seconds:failed
-        expr: |
-          last_over_time(trainstat:rank_exit_timestamp_seconds:own{reason!="stopped", detail!~"130|143"}[30m])
-          unless trainstat:rank_exit_timestamp_seconds:cancelled
-
-      # The run's first failure, for 10 minutes, because a dead rank is exported for only one. After
-      # that it still hides the later ones, until the run starts again. `for` lets every node be scraped.
-      # Ranks that do not state when they ended, as those of trainstat 0.1, are all named.
-      - alert: TrainstatRankDied
-        expr: |
-          bottomk by (namespace, run) (1,
-            trainstat:rank_exit_timestamp_seconds:failed and present_over_time(trainstat:rank_exit_timestamp_seconds:own[10m])
-            or trainstat:rank_exit_timestamp_seconds:failed
-              > on (namespace, run) group_left () last_over_time(trainstat:run_start_timestamp_seconds[30m])
-          )
-          and present_over_time(trainstat:rank_exit_timestamp_seconds:own[10m])
-          or max without (state) (max_over_time(trainstat_rank_state{state="died"}[10m])) == 1
-            unless present_over_time(trainstat_rank_exit_timestamp_seconds[15m])
-            unless trainstat:rank_duplicate
-        for: 1m
-        labels:
-          severity: critical
-        annotations:
-          summary: >-
-            Rank {{ $labels.rank }} of run {{ $labels.run }}
-            died{{ with $labels.reason }}: {{ . }}{{ end }}{{ with $labels.detail }} {{ . }}{{ end }}
-          description: >-
-            Rank {{ $labels.rank }} of run {{ $labels.run }}
-            {{ if $labels.reason }}was the first to fail{{ else }}crashed or was killed{{ end }}.
-            {{ with printf "last_over_time(trainstat_rank_info{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Host {{ . | first | label "host" }}.{{ end }}
-            {{ with printf "last_over_time(trainstat_rank_pid{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Pid {{ . | first | value | printf "%.0f" }}.{{ end }}
-          runbook_url: docs/runbooks.md#trainstatrankdied
-
-      # The last heartbeat of each rank that was running then and is not live now. `topk` forgets one
-      # that restarted on another node. The last clause finds an ending that only the other route told.
-      - record: trainstat:rank_heartbeat_timestamp_seconds:silent
-        expr: |
-          topk by (namespace, run, rank) (1,
-            trainstat:rank_heartbeat_timestamp_seconds:last30m unless trainstat:rank_duplicate
-          )
-          unless on (namespace, run, rank) trainstat:rank_live
-          and ignoring (state) last_over_time(trainstat_rank_state{state="running"}[30m]) == 1
-          unless trainstat:rank_heartbeat_timestamp_seconds:last30m < on (run, rank) group_left ()
-            max by (run, rank) (last_over_time(trainstat_rank_exit_timestamp_seconds[30m])) + 1 * 60
-
-      # Silent for 3 minutes (2, then `for`), and either frozen, since its node still serves it, or
-      # gone while other ranks live on. Ranks that started after it fell silent are the run's next attempt.
-      - alert: TrainstatRankSilent
-        expr: |
-          trainstat:rank_heartbeat_timestamp_seconds:silent
-          and present_over_time(trainstat_rank_heartbeat_timestamp_seconds[75s])
-          or trainstat:rank_heartbeat_timestamp_seconds:silent
-            and on (namespace, run) (
-              trainstat:rank_live and trainstat:rank_live offset 3m
-              and present_over_time(trainstat_rank_heartbeat_timestamp_seconds[75s])
-            )
-            unless trainstat:rank_heartbeat_timestamp_seconds:silent < on (namespace, run) group_left ()
-              min by (namespace, run) (trainstat_rank_start_timestamp_seconds and trainstat:rank_live)
-        for: 1m
-        keep_firing_for: 1m
-        labels:
-          severity: critical
-        annotations:
-          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} went silent
-          description: >-
-            Rank {{ $labels.rank }} of run {{ $labels.run }} has not reported for 3 minutes, and did
-            not say that it had ended.
-            {{ with printf "last_over_time(trainstat_rank_info{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Host {{ . | first | label "host" }}.{{ end }}
-            {{ with printf "last_over_time(trainstat_rank_pid{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Pid {{ . | first | value | printf "%.0f" }}.{{ end }}
-          runbook_url: docs/runbooks.md#trainstatranksilent
-
-      # No rank is left, and none said that it had finished, failed or been stopped. A cancelled job
-      # that takes its endpoint with it looks the same, so this is no page.
-      - alert: TrainstatRunVanished
-        expr: |
-          max_over_time(trainstat:rank_live:count[10m])
-          and on (namespace, run) (
-            trainstat:rank_heartbeat_timestamp_seconds:silent or trainstat:rank_exit_timestamp_seconds:cancelled
-          )
-          unless trainstat:rank_live:count
-          unless trainstat:run_stop_timestamp_seconds
-          unless on (namespace, run) present_over_time(trainstat_rank_exit_info{reason="completed"}[15m])
-          unless on (namespace, run) ALERTS{alertname=~"TrainstatRankDied|TrainstatRankSilent"}
-          unless on (namespace, run) trainstat:rank_exit_timestamp_seconds:failed
-        for: 2m
-        labels:
-          severity: warning
-        annotations:
-          summary: Run {{ $labels.run }} vanished
-          description: >-
-            Run {{ $labels.run }} is gone, and no rank said why. It was cancelled or killed, or its
-            reports no longer reach Prometheus.
-          runbook_url: docs/runbooks.md#trainstatrunvanished
-
-      # ---- Speed ----
 
       # Samples a second (or steps, where samples are unknown) on the average rank, which a missed
       # scrape does not change as it would the sum. Ranks that are handed the same samples split them.
@@ -570,11 +682,141 @@ groups:
             {{ $value | humanizePercentage }} of its speed in the hour before.
           runbook_url: docs/runbooks.md#trainstatthroughputdrop
 
-      # These two are for graphs. The alerts below use shorter windows.
-      - record: trainstat:training_data_wait:rate5m
+  # For your own graphs and alerts. No alert above uses these, so a large cluster can delete this group.
+  - name: trainstat-recorded
+    interval: 30s
+    rules:
+      # The latest scrape interval alone: a longer window would smear one blip over a minute, and
+      # would hide a spike behind the busier seconds before it. The range only has to hold two scrapes.
+      # Under 5 requests a second is a trickle, whose ratio means nothing.
+      - record: trainstat:pool_miss_ratio:irate1m
         expr: |
-          (rate(trainstat_training_device_data_wait_seconds_total[5m]) or rate(trainstat_training_data_wait_seconds_total[5m]))
-          and ignoring (name) trainstat:rank_live
+          irate(trainstat_pool_misses_total[150s])
+          / (irate(trainstat_pool_hits_total[150s]) + irate(trainstat_pool_misses_total[150s]) >= 5)
+
+      # Smoothed, so that noise does not pull the usual ratio down.
+      - record: trainstat:pool_miss_ratio:rate2m
+        expr: |
+          rate(trainstat_pool_misses_total[2m])
+          / (rate(trainstat_pool_hits_total[2m]) + rate(trainstat_pool_misses_total[2m]))
+          and trainstat:pool_miss_ratio:irate1m
+
+      # The pool's usual ratio: a low quantile of the last 30 minutes, which a cold start, an earlier
+      # spike and the present one leave alone. From 5 to 10 minutes after a start or a restart, it is
+      # of the last 5, so that a pool that is still filling is not compared with the process before.
+      # The comparisons with `offset` find a restart after a gap too long for `resets` to see across.
+      - record: trainstat:pool_miss_ratio:usual
+        expr: |
+          (quantile_over_time(0.2, trainstat:pool_miss_ratio:rate2m[30m])
+           and last_over_time(trainstat_pool_hits_total[2m])
+               >= last_over_time(trainstat_pool_hits_total[30m] offset 10m)
+           unless resets(trainstat_pool_hits_total[11m]) > 0)
+          or
+          (quantile_over_time(0.2, trainstat:pool_miss_ratio:rate2m[5m])
+           and last_over_time(trainstat_pool_hits_total[2m])
+               >= last_over_time(trainstat_pool_hits_total[30m] offset 5m)
+           unless resets(trainstat_pool_hits_total[6m]) > 0)
+
+      # 1 for an interval at over 3 times the usual ratio, otherwise 0. For pools that usually miss
+      # nothing, it also takes 0.05% of the requests and 1 miss a second.
+      - record: trainstat:pool_miss_ratio:high
+        expr: |
+          (trainstat:pool_miss_ratio:irate1m > bool clamp_min(3 * trainstat:pool_miss_ratio:usual, 0.0005))
+          * (irate(trainstat_pool_misses_total[150s]) > bool 1)
+
+      # The miss counter, while the ratio is high. Each new value is one more high scrape.
+      - record: trainstat:pool_misses:while_high
+        expr: trainstat_pool_misses_total and trainstat:pool_miss_ratio:high == 1
+
+      # A leak raises the floor; buffers that come and go do not.
+      - record: trainstat:rank_memory_bytes:min5m
+        expr: |
+          min_over_time(trainstat_rank_memory_bytes[5m])
+          * ignoring (host, world_size, version) group_left (host) trainstat_rank_info
+          and ignoring (host) trainstat:rank_live
+
+      # What the floor gains in an hour, at the pace of the last 5 minutes, if it also rose before.
+      - record: trainstat:rank_memory_bytes:hourly_growth
+        expr: |
+          12 * (trainstat:rank_memory_bytes:min5m - trainstat:rank_memory_bytes:min5m offset 5m) > 0
+          and trainstat:rank_memory_bytes:min5m offset 5m > trainstat:rank_memory_bytes:min5m offset 10m
+
+      # How long a rank has made no progress, once that is over a minute, with the phase that it is in.
+      # Between steps, one that has a child process that trains is waiting for that.
+      - record: trainstat:rank_stuck_seconds
+        expr: |
+          sgn(irate(trainstat_rank_phase_seconds_total[3m]) > 0.5) * ignoring (phase) group_left () (
+            last_over_time(trainstat_rank_heartbeat_timestamp_seconds[2m])
+            - last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m]) > 1 * 60
+            and trainstat:rank_live
+          )
+          unless (trainstat_rank_phase_seconds_total{phase!~"data|forward|backward|optimizer|communication"}
+                  and ignoring (phase) max_over_time(trainstat_rank_child_ranks[2m]) > 0)
+
+      # Stuck, but waiting for other ranks. NCCL does not block the thread, so there the phase does not tell.
+      - record: trainstat:rank_stuck_seconds:waiting
+        expr: |
+          trainstat:rank_stuck_seconds{phase="communication"}
+          or trainstat:rank_stuck_seconds and ignoring (phase) last_over_time(trainstat_rank_pending_collectives[2m]) > 0
+
+      # Stuck in its own work for longer than that can rightly take. Inside a step of a running loop,
+      # that is 90 s and five average steps. Anywhere else it is 20 minutes: in start-up, the first step,
+      # a compilation, a checkpoint, an evaluation, a phase of your own, or between epochs.
+      - record: trainstat:rank_stuck_seconds:overdue
+        expr: |
+          (
+            (trainstat:rank_stuck_seconds{phase=~"data|forward|backward|optimizer|other"} > 1.5 * 60)
+              > ignoring (phase) group_left () 5 * max without (name) (
+                trainstat_training_step_duration_seconds_sum / (trainstat_training_step_duration_seconds_count > 0)
+                and last_over_time(trainstat_training_active[2m]) == 1
+              )
+            or trainstat:rank_stuck_seconds > 20 * 60
+          )
+          unless trainstat:rank_stuck_seconds:waiting
+
+      # Ranks that make progress, or are in work that may take this long.
+      - record: trainstat:rank_working
+        expr: |
+          trainstat:rank_live and last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m])
+          unless ignoring (phase) (trainstat:rank_stuck_seconds:waiting or trainstat:rank_stuck_seconds:overdue)
+
+      # A loop is open and no loop of the rank has stepped for a minute, so a long evaluation is not a
+      # stall. Nor is other work, or waiting for a rank that works.
+      - record: trainstat:rank_stalled
+        expr: |
+          max without (name) (last_over_time(trainstat_training_active[2m])) == 1
+          and trainstat:rank_live
+          unless last_over_time(trainstat_rank_heartbeat_timestamp_seconds[2m])
+            - max without (name) (last_over_time(trainstat_training_last_step_timestamp_seconds[2m]))
+            < 1 * 60
+          unless trainstat:rank_working
+          unless ignoring (phase) (trainstat:rank_stuck_seconds:waiting and on (namespace, run) trainstat:rank_working)
+
+      - record: trainstat:training_collective_sequence:live
+        expr: |
+          max without (name) (last_over_time(trainstat_training_collective_sequence[2m]))
+          and trainstat:rank_live
+
+      # For ranks that state no phases, as those of trainstat 0.1: every rank has stalled, none enters
+      # a collective, and this one has not reached the one in which the others wait.
+      - record: trainstat:training_collective_sequence:behind
+        expr: |
+          trainstat:training_collective_sequence:live < on (namespace, run) group_left ()
+            max by (namespace, run) (trainstat:training_collective_sequence:live)
+          and trainstat:rank_stalled
+          unless last_over_time(trainstat_rank_last_progress_timestamp_seconds[2m])
+          unless on (namespace, run) changes(trainstat_training_collective_sequence[2m]) > 0
+
+      # A lone process that stands in the body of its loop may be a notebook that nobody is using.
+      - record: trainstat:rank_stalled:idle
+        expr: |
+          trainstat:rank_stalled
+          and ignoring (phase) trainstat:rank_stuck_seconds{phase="other"}
+          and on (namespace, run) trainstat:rank_live:count == 1
+
+      # These two are for graphs.
+      - record: trainstat:training_data_wait:rate5m
+        expr: rate(trainstat_training_data_wait_seconds_total[5m]) and ignoring (name) trainstat:rank_live
 
       - record: trainstat:training_forward_duration_seconds:mean5m
         expr: |
@@ -582,46 +824,13 @@ groups:
           / (rate(trainstat_training_forward_duration_seconds_count[5m]) > 0)
           and ignoring (name) trainstat:rank_live
 
-      # The share of its time that a rank waits for batches, with its GPU idle if it has one. A run that
-      # stood still in the last 3 minutes is left out: one long wait is a pause or a hang, not slowness.
+      # The share of its time that a rank waits for batches. A run that stood still in the last
+      # 3 minutes is left out: one long wait is a pause or a hang, not slowness.
       - record: trainstat:training_data_wait:rate2m
         expr: |
-          (rate(trainstat_training_device_data_wait_seconds_total[2m]) or rate(trainstat_training_data_wait_seconds_total[2m]))
+          rate(trainstat_training_data_wait_seconds_total[2m])
           and ignoring (name) trainstat:rank_live
           unless on (namespace, run) present_over_time(trainstat:rank_stuck_seconds{phase="data"}[3m])
-
-      # The rank waits twice as long as its peers, plus 10% of its time. The lower quartile stands
-      # for the peers because the median of two ranks, or of two nodes, is half straggler.
-      - alert: TrainstatDataWaitStraggler
-        expr: |
-          trainstat:training_data_wait:rate2m > on (namespace, run, name) group_left ()
-            2 * quantile by (namespace, run, name) (0.25, trainstat:training_data_wait:rate2m) + 0.1
-        for: 3m
-        keep_firing_for: 2m
-        labels:
-          severity: warning
-          phase: data
-        annotations:
-          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} waits on data far longer than its peers
-          description: >-
-            Loop {{ $labels.name }} on rank {{ $labels.rank }} of run {{ $labels.run }} spends
-            {{ $value | humanizePercentage }} of its time waiting for batches.
-          runbook_url: docs/runbooks.md#trainstatdatawaitstraggler
-
-      # Even the best-fed rank waits for batches 30% of the time. Evaluations often do, and are left out.
-      - alert: TrainstatDataStarved
-        expr: min by (namespace, run, name) (trainstat:training_data_wait:rate2m{name!~"eval|test|predict"}) > 0.3
-        for: 5m
-        keep_firing_for: 2m
-        labels:
-          severity: warning
-          phase: data
-        annotations:
-          summary: Run {{ $labels.run }} is starved of data
-          description: >-
-            In loop {{ $labels.name }} of run {{ $labels.run }}, every rank spends at least
-            {{ $value | humanizePercentage }} of its time waiting for batches.
-          runbook_url: docs/runbooks.md#trainstatdatastarved
 
       # Steps a second of each rank's busiest training loop.
       - record: trainstat:training_steps:rate2m
@@ -630,14 +839,11 @@ groups:
           and ignoring (name) trainstat:rank_live
 
       # Seconds a step in each phase of a rank's own work, from the best source that it has: the GPU's
-      # time, else its sampled steps as in trainstat 0.2, else the training thread's time, else the
-      # forward pass alone as in 0.1. A run that stood still in the last 3 minutes is left out.
+      # events, else the training thread's time, else the forward pass alone, as in trainstat 0.1.
+      # A run that stood still in the last 3 minutes is left out.
       - record: trainstat:rank_phase_seconds:per_step2m
         expr: |
           (
-            rate(trainstat_rank_device_seconds_total{phase!~"data|communication|startup|checkpoint|evaluation|compile"}[2m])
-              / ignoring (phase, name) group_left (name) trainstat:training_steps:rate2m
-            or ignoring (phase, name)
             avg_over_time(trainstat_rank_device_phase_seconds{phase!~"data|communication|startup|checkpoint|evaluation|compile"}[2m])
               * ignoring (phase, name) group_left (name) sgn(trainstat:training_steps:rate2m)
             or ignoring (phase, name)
@@ -671,88 +877,3 @@ groups:
           min by (namespace, run) (rate(trainstat_training_collective_sequence[2m]))
             > 0.75 * max by (namespace, run) (rate(trainstat_training_collective_sequence[2m]))
           unless on (namespace, run) trainstat_training_ranks_per_sample > 1
-
-      # A phase takes a quarter longer than on the peers. Outside data-parallel runs, ranks may differ
-      # by design, as a pipeline's stages do, so the rank's mean excess in the last hour, and a quarter
-      # more, is taken off. That needs 5 minutes of history.
-      - alert: TrainstatComputeStraggler
-        expr: |
-          (
-            trainstat:rank_phase_seconds:excess2m and on (namespace, run) trainstat:run_data_parallel
-            or trainstat:rank_phase_seconds:excess2m
-              - 1.25 * sum_over_time(trainstat:rank_phase_seconds:excess2m[1h])
-                / on (namespace, run, name, phase) group_left () count_over_time(trainstat:run_phase_seconds:per_step2m[1h])
-              and on (namespace, run, name, phase) trainstat:run_phase_seconds:per_step2m offset 5m
-          )
-          > on (namespace, run, name, phase) group_left () 0.25 * trainstat:run_phase_seconds:per_step2m + 0.002
-        for: 3m
-        keep_firing_for: 2m
-        labels:
-          severity: warning
-        annotations:
-          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is slower than its peers in phase {{ $labels.phase }}
-          description: >-
-            In {{ $labels.name }} of run {{ $labels.run }}, phase {{ $labels.phase }} takes
-            {{ $value | humanizeDuration }} a step longer on rank {{ $labels.rank }} than on its peers.
-          runbook_url: docs/runbooks.md#trainstatcomputestraggler
-
-  - name: trainstat-health
-    interval: 30s
-    rules:
-      # Any in the last 10 minutes; the second half finds those from before the first scrape. Only keys
-      # with "loss" in them count: under a GradScaler, a gradient norm that overflows is ordinary.
-      # So is a `loss_scale`, or a `best_loss` that starts at infinity.
-      - alert: TrainstatLossNotFinite
-        expr: |
-          (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
-           or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
-               unless present_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[1h] offset 10m)))
-          unless on (job, instance, run, rank) trainstat:rank_duplicate
-        labels:
-          severity: critical
-        annotations:
-          summary: The {{ $labels.key }} of run {{ $labels.run }} is not finite on rank {{ $labels.rank }}
-          description: >-
-            In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
-            rank {{ $labels.rank }} of run {{ $labels.run }}.
-          runbook_url: docs/runbooks.md#trainstatlossnotfinite
-
-      # For 10 minutes a rank that used to update its weights has made steps with forward passes alone.
-      # Backward passes rule out gradient accumulation, and forward passes a step that is compiled.
-      - alert: TrainstatNoUpdates
-        expr: |
-          max without (name) (increase(trainstat_training_step_duration_seconds_count{name!~"(?i).*(val|test|predict).*"}[5m])) >= 10
-          and ignoring (phase) trainstat_rank_phase_seconds_total{phase="optimizer"} > 0
-          and ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase="forward"}[5m]) > 0
-          and trainstat:rank_live
-          unless ignoring (phase) increase(trainstat_rank_phase_seconds_total{phase=~"backward|optimizer|cuda_graph"}[5m]) > 0
-        for: 5m
-        labels:
-          severity: critical
-        annotations:
-          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} draws batches and does not update its weights
-          description: >-
-            For 10 minutes, rank {{ $labels.rank }} of run {{ $labels.run }} has run its model on
-            training batches with no backward pass and no optimiser step.
-          runbook_url: docs/runbooks.md#trainstatnoupdates
-
-      # Most of these counters stay at 0, and leaving them out makes the alert cheap on a large cluster.
-      - record: trainstat:exporter_errors:nonzero
-        expr: trainstat_exporter_errors_total > 0
-
-      # Any fault in the last 10 minutes. The second half finds the first.
-      - alert: TrainstatExporterErrors
-        expr: |
-          (increase(trainstat:exporter_errors:nonzero[10m]) > 0
-           or (trainstat:exporter_errors:nonzero
-               unless present_over_time(trainstat:exporter_errors:nonzero[10m] offset 10m)))
-          unless on (job, instance, run, rank) trainstat:rank_duplicate
-        labels:
-          severity: warning
-        annotations:
-          summary: trainstat is absorbing {{ $labels.kind }} errors
-          description: >-
-            {{ if $labels.run }}Rank {{ $labels.rank }} of run {{ $labels.run }}{{ else }}The node's
-            server{{ end }} had {{ $labels.kind }} errors in the last 10 minutes. Training is not
-            affected, but some of its metrics may be missing.
-          runbook_url: docs/runbooks.md#trainstatexportererrors

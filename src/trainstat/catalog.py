@@ -139,7 +139,18 @@ RANK_CHILDREN = _gauge("rank_child_ranks", "Live ranks of other runs that this r
 RANK_EXIT_INFO = _gauge("rank_exit_info", "1 once the rank has ended; the labels say how.", ("reason", "detail"))
 RANK_EXIT_TIME = _gauge("rank_exit_timestamp_seconds", "Unix time at which the rank ended, or at which its failure began.", ())
 RANK_EXIT_BY_PEER = _gauge("rank_exit_caused_by_peer", "Once the rank has ended: 1 if its exception says that another rank went away, else 0.", ())
+RANK_EXIT_PHASE = _gauge("rank_exit_phase_info", "1 once the rank has failed in a known phase.", ("phase",))
 
+SILENCE = _gauge("rank_silence_seconds", "Age of the rank's latest report, by its own machine's clock.", ())
+STALL = _gauge("rank_stall_seconds", "Time without progress, from 10 s on, and at any time while the rank evaluates, saves or compiles.", ("phase", "stance", "device", "place"))
+PATIENCE = _gauge("rank_patience_seconds", "For how long a rank that has stalled, or is silent, may be so.", ("case",))
+WORK = _gauge("rank_work_seconds", "A phase's time in a recent step, without evaluation, checkpoints and compiling.", ("name", "phase"))
+OWN_WORK = _gauge("rank_own_work_seconds", "The sum of those without communication: in the usual, the quickest and the second slowest of six recent stretches.", ("name", "of"))
+BEST_WORK = _gauge("rank_best_work_seconds", "For a pipeline's stage, a phase's time when its steps were quickest.", ("name", "phase"))
+WORK_MARGIN = _gauge("rank_straggler_margin_seconds", "By how much the rank's own work must outlast its peers' to make it a straggler.")
+SYMPTOM = _gauge("rank_symptom", "There while the rank shows a cause by itself: the share of misses or of data wait, bytes leaked a second, steps with no update, or bad losses.", ("cause", "name", "key", "sure"))
+SYMPTOM_SECONDS = _gauge("rank_symptom_seconds", "For how long it has shown that.", SYMPTOM.labels)
+SYMPTOM_USUAL = _gauge("rank_symptom_usual", "What the symptom's value used to be, where that is known and not 0.", SYMPTOM.labels)
 FINDING = _gauge("finding", "1 while the node has this finding against the rank.", ("cause", "reason", "phase"))
 
 ERRORS = _counter("exporter_errors", "Faults that trainstat absorbed, by kind.", ("kind",))

@@ -70,10 +70,11 @@ def surface():
     yield from (f"error kind {kind}" for kind in catalog.ERROR_KINDS | catalog.SERVER_ERROR_KINDS)
     groups = yaml.safe_load((ROOT / "deploy/prometheus/rules.yml").read_text())["groups"]
     for rule in (rule for group in groups for rule in group["rules"]):
-        yield f"alert {rule['alert']}" if "alert" in rule else f"record {rule['record']}"
+        if not rule.get("record", "").startswith("trainstat:_"):
+            yield f"alert {rule['alert']}" if "alert" in rule else f"record {rule['record']}"
     yield from sorted(f"dashboard {file.stem}" for file in ROOT.glob("grafana/dashboards/*.json"))
     yield from choices()
-    yield from (f"route {path}" for path in (HEALTH_PATH, *routes(list, list)))
+    yield from (f"route {path}" for path in (HEALTH_PATH, *routes(list, list, list)))
     yield from (f"phase {phase}" for phase in PHASES)
     yield from (f"cause {cause}" for cause in get_args(Cause))
     yield from json_keys()

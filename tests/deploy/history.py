@@ -9,8 +9,11 @@ import re
 import subprocess
 from collections import defaultdict
 
+from tests.deploy.process import Process, at
 from tests.deploy.rules import ALERTS, rules_behind
 from tests.support import ROOT, tool
+from trainstat.diagnosis.job import Job
+from trainstat.diagnosis.judge import judge
 
 PROMTOOL_3 = str(ROOT / ".tools/sid/usr/bin/promtool")
 TICK = 5  # seconds; scrapes and evaluations come on ticks, not always the same ones
@@ -29,10 +32,6 @@ def during(start, end, value, otherwise):
     return steps(otherwise, (start, value), (end, otherwise))
 
 
-def at(value, t):
-    return value(t) if callable(value) else value
-
-
 class History:
     """What Prometheus stored about run "r" in `minutes`.
 
@@ -40,9 +39,10 @@ class History:
     set-ups in turn; under EVERY_SETUP=1, which takes twice as long, each judges all of them.
     """
 
-    def __init__(self, folder, setups=SETUPS, minutes=60, evaluation=30):
+    def __init__(self, folder, setups=SETUPS, minutes=60, evaluation=15, works_out_facts=True):
         self.folder, self.setups, self.minutes = folder, setups, minutes
         self.evaluation, self.series = evaluation, defaultdict(dict)
+        self._processes, self._has_facts = defaultdict(Process), not works_out_facts
 
     def _times(self):
         return [tick * TICK / 60 for tick in range(self.minutes * 60 // TICK + 1)]
@@ -53,6 +53,11 @@ class History:
         A value of None is absent. So is a label of None. `only` limits the series to one route.
         `more` holds labels that are named like one of these arguments.
         """
+        if run and labels.get("rank", 0) is not None and not self._has_facts:
+            who = {k: v for k, v in labels.items() if k in ("rank", "instance", "job")}
+            process = self._processes[run, str(labels.get("rank", 0)), labels.get("instance"), only]
+            own = {k: v for k, v in (labels | dict(more)).items() if k not in who and v is not None}
+            process.add(metric, own, value, gaps=gaps, phase=phase, only=only, run=run, **who)
         times, labels = self._times(), {"rank": 0, "job": "trainstat", **labels, **dict(more)}
         texts = {}
         for routes, every in self.setups:
@@ -155,6 +160,7 @@ class History:
 
     def quiet(self, *alerts):
         """Assert that these alerts, or by default any alert, never fire."""
+        assert set(alerts) <= set(ALERTS), "no such alert"
         names = f'alertname=~"{"|".join(alerts or ALERTS)}"'
         check = self._check(_WHICH, names, 0, self.minutes, 0)
         self._judge(lambda *_: [check], alerts or ALERTS)
@@ -174,6 +180,43 @@ class History:
 
         self._judge(checks_of, values)
 
+    def names(self, named):
+        """Assert that all in all, the alerts of each pattern name just these runs and ranks."""
+
+        def checks_of(*setup):
+            firing = f'alertstate="firing",run=~".*[.]{_name(*setup)}"'
+            return [
+                {
+                    "expr": "group by (run, rank) "
+                    f'(count_over_time(ALERTS{{alertname=~"{pattern}",{firing}}}[{self.minutes}m]))',
+                    "eval_time": f"{self.minutes}m",
+                    "exp_samples": [
+                        {"labels": f'{{run="{run}.{_name(*setup)}",rank="{rank}"}}', "value": 1}
+                        for run, rank in ranks
+                    ],
+                }
+                for pattern, ranks in named.items()
+            ]
+
+        self._judge(checks_of, ALERTS)
+
+    def findings(self, t):
+        """The judge's, from the same facts."""
+        self._add_facts()
+        runs = defaultdict(list)
+        for (run, *_), process in self._processes.items():
+            if facts := process.facts.get(t):
+                runs[run].append(facts)
+        return [each for run, ranks in runs.items() for each in judge(Job(run, ranks, 60 * t))]
+
+    def _add_facts(self):
+        """Add what each rank's server works out from the series so far."""
+        if not self._has_facts:
+            self._has_facts = True
+            for (run, rank, *_), process in self._processes.items():
+                for (metric, labels), values in process.play(run, rank, self._times()).items():
+                    self.gauge(metric, values.get, more=labels, **process.options)
+
     def _check(self, total, labels, start, end, value):
         # The extra second takes in `start` on Prometheus 3, whose ranges are open on the left.
         window = round((end - start) * 60) + 1
@@ -184,6 +227,7 @@ class History:
         }
 
     def _judge(self, checks_of, alerts):
+        self._add_facts()
         rules, file = self.folder / "rules.yml", self.folder / "test.yml"
         rules.write_text(json.dumps({"groups": [{"name": "all", "rules": rules_behind(*alerts)}]}))
         suite = {"rule_files": [str(rules)], "evaluation_interval": f"{self.evaluation}s"}

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.deploy.history import BOTH, during, steps
+from tests.deploy.history import BOTH, at, during, steps
 
 GONE = 61  # a gap that lasts to here lasts to the end
 
@@ -143,12 +143,12 @@ class TestTrainingStalled:
         history.rank(**missed)
         history.loop(during(20, 45, 0, 10), **missed)
         history.loop(during(5, 8, 30, 0), active=during(5, 8, 1, 0), name="eval", **missed)
-        history.fires(self.alert, (29, 31, 44, 46), rank=0, severity="critical")
+        history.fires(self.alert, (29, 32.5, 44, 47.5), rank=0, severity="critical")
 
     def test_fires_for_a_hang_in_the_first_step(self, history):
         history.rank()
         history.loop(0)
-        history.fires(self.alert, (8, 10))
+        history.fires(self.alert, (9, 12))
 
     @pytest.mark.parametrize("state", ["finished", "died"])
     def test_ignores_an_ended_rank(self, history, state):
@@ -216,6 +216,11 @@ class TestThroughputDrop:
         history.quiet(self.alert)
 
 
+def stepping(history, pace, **labels):
+    history.counter("training_step_duration_seconds_count", pace, **labels)
+    history.counter("training_step_duration_seconds_sum", 1, **labels)
+
+
 class TestDataWaitStraggler:
     alert = "TrainstatDataWaitStraggler"
 
@@ -224,11 +229,12 @@ class TestDataWaitStraggler:
             history.rank(state if rank else "running", run=run, rank=rank)
             metric = "training_data_wait_seconds_total"
             history.counter(metric, share, whole=False, run=run, rank=rank, name="train")
+            stepping(history, 1, run=run, rank=rank, name="train")
 
     @pytest.mark.parametrize("peers", [1, 7])
     def test_names_the_slow_rank(self, history, peers):
         self.wait(history, [0.02] * peers + [during(20, 45, 0.5, 0.02)])
-        history.fires(self.alert, (22, 25, 45, 50), rank=peers, name="train")
+        history.fires(self.alert, (20.5, 25, 45, 50), rank=peers, name="train")
 
     def test_ignores_shared_small_and_brief_waits_and_other_runs(self, history):
         self.wait(history, [0.5, 0.6, 0.7], run="shared")
@@ -243,17 +249,22 @@ class TestComputeStraggler:
     alert = "TrainstatComputeStraggler"
 
     def forward(self, history, seconds, run="r"):
+        def pace(t):
+            return 1 / (0.2 + max(at(mean, t) for mean in seconds))
+
         metric = "training_forward_duration_seconds"
         for rank, mean in enumerate(seconds):
             labels = {"run": run, "rank": rank, "name": "train"}
             history.rank(run=run, rank=rank)
-            history.counter(f"{metric}_count", 1, **labels)
-            history.counter(f"{metric}_sum", mean, whole=False, **labels)
+            stepping(history, pace, **labels)
+            history.counter(f"{metric}_count", pace, **labels)
+            share = lambda t, mean=mean: at(mean, t) * pace(t)  # noqa: E731
+            history.counter(f"{metric}_sum", share, whole=False, **labels)
 
     @pytest.mark.parametrize("peers", [1, 7])
     def test_names_the_slow_rank(self, history, peers):
         self.forward(history, [0.1] * peers + [during(20, 35, 0.2, 0.1)])
-        history.fires(self.alert, (22, 25, 35, 40), rank=peers, name="train")
+        history.fires(self.alert, (20.5, 23, 35, 40), rank=peers, name="train")
 
     def test_ignores_shared_small_and_brief_slowness_and_other_runs(self, history):
         self.forward(history, [steps(0.1, (20, 0.3))] * 2, run="shared")
@@ -272,7 +283,8 @@ class TestRankHung:
         for rank, sequence in enumerate(sequences):
             labels = {"run": run, "rank": rank, **options}
             history.rank(state if rank else "running", **labels)
-            history.gauge("training_active", active, name="train", **labels)
+            is_moving = lambda t, x=sequence: at(x, t) != at(x, t - 1 / 12)  # noqa: E731
+            history.loop(10 if run == "pipeline" else is_moving, active, **labels)
             history.gauge("training_collective_sequence", sequence, name="default", **labels)
 
     def stuck(self, at, until=45):
@@ -281,7 +293,7 @@ class TestRankHung:
     def test_names_the_rank_that_is_behind_despite_missed_scrapes(self, history):
         waiting, hung = self.stuck(12_001), self.stuck(12_000)
         self.ranks(history, [waiting, hung, waiting], gaps=[(25, 26)])
-        history.fires(self.alert, (28.5, 31, 44, 46), rank=1, severity="critical")
+        history.fires(self.alert, (28.5, 31.5, 44, 47.5), rank=1, severity="critical")
 
     def test_ignores_a_lag_a_checkpoint_a_shared_stall_set_up_and_an_ended_rank(self, history):
         self.ranks(history, [lambda t: 600 * t, lambda t: 600 * t + 9, 3], run="moving")
@@ -289,8 +301,6 @@ class TestRankHung:
         self.ranks(history, [self.stuck(12_000)] * 2, run="shared")
         self.ranks(history, [1, 2], run="set-up", active=0)
         self.ranks(history, [21, 41, 21], run="pipeline")
-        for rank in range(3):
-            history.loop(10, run="pipeline", rank=rank)
         self.ranks(history, [2, 1], run="ended", state="finished")
         history.quiet(self.alert)
 

@@ -1,5 +1,6 @@
 import re
 import subprocess
+from fractions import Fraction
 
 import pytest
 import yaml
@@ -8,7 +9,11 @@ from tests.deploy.programs import target
 from tests.deploy.rules import ALERTS, GROUPS, RULES, scaled_rules
 from tests.support import ROOT, tool, wait_for
 from tests.support.servers import prometheus
-from trainstat.catalog import METRICS
+from trainstat.catalog import FINDING, METRICS
+from trainstat.cluster import prometheus as source
+from trainstat.diagnosis import crash, hang, straggler
+from trainstat.diagnosis.job import QUIET_SECONDS
+from trainstat.model.facts import STALL_SECONDS
 
 LARGE_CLUSTER = RULES.with_name("large-cluster.yml")
 
@@ -36,17 +41,18 @@ def test_every_metric_named_is_in_the_catalogue(file):
 
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group["name"])
 def test_a_recorded_series_is_used_only_after_it_in_its_own_group(group):
-    # Groups run at different moments, which does no harm to these two: they change slowly.
-    recorded = {"trainstat:rank_duplicate", "trainstat:rank_live"}
+    # Groups run at different moments, which does no harm to these: they change slowly.
+    recorded = {"trainstat:rank_duplicate", "trainstat:rank_live", "trainstat:rank_live:count"}
     recorded -= {rule.get("record") for rule in group["rules"]}
     for rule in group["rules"]:
         assert set(re.findall(r"trainstat:[\w:]+", rule["expr"])) <= recorded
         recorded.add(rule.get("record"))
 
 
-def test_the_relabelling_keeps_what_the_rules_use_and_nothing_else(tmp_path):
+def test_the_relabelling_keeps_what_the_alerts_and_status_use_and_nothing_else(tmp_path):
     (job,) = yaml.safe_load(LARGE_CLUSTER.read_text())["scrape_configs"]
-    used = set(re.findall(r"\btrainstat_\w+", str(GROUPS)))
+    used = set(re.findall(r"\btrainstat_\w+", str(GROUPS[:-1])))
+    used |= {metric.name for metric in (*source._DATED, *source._LASTING, FINDING)}
     page = "".join(f"{name} 1\n" for name in sorted(known_metrics()))
     with target(lambda: page.encode()) as port:
         del job["file_sd_configs"]
@@ -54,6 +60,26 @@ def test_the_relabelling_keeps_what_the_rules_use_and_nothing_else(tmp_path):
         with prometheus(tmp_path, scrape_configs=[job]) as server:
             stored = wait_for(lambda: server.query('{__name__=~"trainstat_.+"}'), timeout=120)
     assert {labels["__name__"] for labels, _ in stored} == used
+
+
+def test_no_alert_needs_the_last_group():
+    recorded = {rule["record"] for rule in GROUPS[-1]["rules"]}
+    assert recorded.isdisjoint(re.findall(r"trainstat:[\w:]+", str(GROUPS[:-1])))
+
+
+def test_the_rules_have_the_judges_numbers():
+    text = RULES.read_text()
+    for written in (
+        f'trainstat:_stall{{phase=~"{"|".join(hang.DONE_ALONE)}"}} < {STALL_SECONDS:g}',
+        f"trainstat_rank_silence_seconds < {QUIET_SECONDS:g}",
+        f":killed) + {crash.TOGETHER_SECONDS:g}\n",
+        f"SIG({'|'.join(name[3:] for name in crash.FROM_OUTSIDE)})",
+        *(
+            f"{Fraction(share).limit_denominator(9)} * trainstat_rank_straggler".replace("/", " / ")
+            for share in (straggler.IN_EACH, straggler.AWAITED)
+        ),
+    ):
+        assert written in text
 
 
 @pytest.mark.parametrize("name", ALERTS)

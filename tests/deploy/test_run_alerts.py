@@ -33,6 +33,7 @@ class Rank:
     by_peer: int = 0
     drift: float = 0  # of its clock, in seconds
     gaps: tuple = ()
+    loop: str = "train"
 
 
 def play(history, *ranks, run="r", lockstep=True, **labels):
@@ -74,7 +75,7 @@ def report(history, rank, own, lockstep):
         metric = "rank_phase_seconds_total"
         history.counter(metric, share(phase), whole=False, more={"phase": phase}, **own)
 
-    loop = {"name": "train", **own}
+    loop = {"name": rank.loop, **own}
     history.gauge("training_active", steps(rank.active, (rank.end, 0)), **loop)
     history.gauge("training_last_step_timestamp_seconds", moved.get, **loop)
     history.counter("training_step_duration_seconds_count", pace, **loop)
@@ -119,6 +120,15 @@ def slower(phase, seconds, since=10):
         steps(STEP, (since, STEP | {each: STEP[each] + seconds}))
         for each in (phase, "communication")
     ]
+
+
+def hang_paged(interval):
+    """Of a hang at minute 10."""
+    return 11.0 + interval
+
+
+def warned(since):
+    return since + 0.75, lambda interval: since + 1.5 + interval
 
 
 class TestOrdinaryEvents:
@@ -170,6 +180,8 @@ class TestOrdinaryEvents:
         heavy, light = slower("forward", 0.3, since=0)
         stages = Rank(step=light, pending=1), Rank(step=heavy), Rank(step=light, pending=1)
         play(history, *stages, run="pipeline", lockstep=False)
+        for rank in range(3):
+            history.gauge("pipelined", 1, run="pipeline", rank=rank)
         slow = {"forward": 150}
         play(history, stuck("forward", 10, 13, step=slow), waiting(10, 13, step=slow), run="slow")
         history.quiet()
@@ -194,15 +206,17 @@ class TestHangs:
     alert = "TrainstatRankHung"
 
     @pytest.mark.parametrize("phase", ["data", "other"])
-    def test_inside_a_step_the_rank_is_named_within_three_minutes(self, history, phase):
+    def test_inside_a_step_the_rank_is_named_within_ninety_seconds_of_scrapes_every_15(
+        self, history, phase
+    ):
         history.minutes = 21
         play(history, waiting(10, 18), stuck(phase, 10, 18, drift=-500), waiting(10, 18))
-        history.fires(self.alert, (11, 13, 17.5, 19.5), alone=True, rank=1, phase=phase)
+        history.fires(self.alert, (10.5, hang_paged, 17.5, 20.5), alone=True, rank=1, phase=phase)
 
     def test_on_a_gpu_and_in_another_group_pending_collectives_tell_who_waits(self, history):
         blocked = stuck("other", pending=steps(0, (10, 2)))
         play(history, blocked, stuck("forward"), lockstep=False)
-        history.fires(self.alert, (11, 13), rank=1, phase="forward")
+        history.fires(self.alert, (10.5, hang_paged), rank=1, phase="forward")
 
     def test_elsewhere_the_rank_is_named_after_twenty_minutes(self, history):
         history.minutes = 36
@@ -271,27 +285,29 @@ class TestSlowness:
     alert = "TrainstatComputeStraggler"
 
     @pytest.mark.parametrize(("phase", "since"), [("forward", 10), ("backward", 0)])
-    def test_a_straggler_is_named_with_its_phase_within_five_minutes(self, history, phase, since):
+    def test_a_straggler_is_named_with_its_phase_within_two_minutes(self, history, phase, since):
         slow, peer = slower(phase, 0.2, since)
         play(history, Rank(step=peer), Rank(step=slow), Rank(step=peer))
-        history.fires(self.alert, (since + 2, since + 5), alone=True, rank=1, phase=phase)
+        history.fires(self.alert, warned(since), alone=True, rank=1, phase=phase)
 
     def test_a_rank_that_becomes_slow_is_named_whatever_groups_the_run_uses(self, history):
         slow, peer = slower("forward", 0.3, since=20)
         play(history, Rank(step=peer), Rank(step=slow), lockstep=False)
-        history.fires(self.alert, (22, 25), rank=1, phase="forward")
+        history.fires(self.alert, warned(20), rank=1, phase="forward")
 
-    def test_on_a_gpu_the_device_decides_and_not_the_thread(self, history):
+    def test_on_a_gpu_of_release_0_2_the_device_decides_and_not_the_thread(self, history):
         play(history, *(Rank(step=step) for step in slower("forward", 0.2)))
         for rank, seconds in enumerate([0.2, steps(0.2, (10, 0.4))]):
             metric = "rank_device_phase_seconds"
+            waits = steps(0.01, (10, 0.01 if rank else 0.21))
             history.gauge(metric, seconds, rank=rank, more={"phase": "backward"})
-        history.fires(self.alert, (12, 15), rank=1, phase="backward")
+            history.gauge(metric, waits, rank=rank, more={"phase": "communication"})
+        history.fires(self.alert, warned(10), rank=1, phase="backward")
 
-    def test_a_slow_loader_is_named_within_five_minutes(self, history):
+    def test_a_slow_loader_is_named_within_two_minutes(self, history):
         slow, peer = slower("data", 0.3)
         play(history, Rank(step=peer), Rank(step=slow))
-        history.fires("TrainstatDataWaitStraggler", (12, 15), alone=True, rank=1, phase="data")
+        history.fires("TrainstatDataWaitStraggler", warned(10), alone=True, rank=1, phase="data")
 
     def test_a_starved_run_is_one_alert(self, history):
         slow, _ = slower("data", 0.4)
@@ -304,6 +320,24 @@ class TestSlowness:
             history.gauge("training_samples_per_second", speed, rank=rank, name="train")
             history.gauge("training_ranks_per_sample", sharing, rank=rank)
         history.records({"trainstat:run_throughput:avg": 40, "trainstat:rank_live:count": 3})
+
+    def test_a_slow_machines_ranks_are_warned_of_within_two_minutes(self, history):
+        slow, peer = slower("backward", 0.1)
+        play(history, Rank(step=peer), Rank(step=peer), Rank(step=slow), Rank(step=slow))
+        history.fires(self.alert, warned(10), count=2, alone=True, phase="backward")
+
+    @pytest.mark.parametrize("name", ["val", "evalSet", "retrieval"])
+    def test_only_an_evaluation_may_wait_for_data(self, history, name):
+        play(history, Rank(step=slower("data", 0.4)[0], loop=name))
+        if name == "retrieval":
+            history.fires("TrainstatDataStarved", (14, 18), name=name)
+        else:
+            history.quiet()
+
+
+def test_an_alert_that_does_not_exist_is_not_quiet(history):
+    with pytest.raises(AssertionError, match="no such alert"):
+        history.quiet("NoSuchAlert")
 
 
 class TestLoss:
@@ -330,6 +364,7 @@ class TestHostMemory:
         for rank, used in enumerate(gib):
             own = {"run": run, "rank": rank}
             history.rank(**own)
+            history.counter("training_global_step", 1, name="train", **own)
             history.gauge("rank_info", 1, host="node", version="1", **own)
             history.gauge("rank_memory_bytes", lambda t, used=used: GIB * at(used, t), **own)
             history.gauge("rank_memory_limit_bytes", GIB * limit, **own)

@@ -11,12 +11,12 @@ def watch(job, folder, meanwhile):
     began, before = time.monotonic(), scrape(job.port).series
     meanwhile()
     seconds, after = time.monotonic() - began, scrape(job.port).series
-    history = History(folder, [(SCRAPED, 15), (PUSHED, 60)], minutes=12)
+    history = History(folder, [(SCRAPED, 15), (PUSHED, 60)], minutes=12, works_out_facts=False)
     for (name, pairs), value in after.items():
         labels, rate = dict(pairs), (value - before.get((name, pairs), value)) / seconds
         if "rank" not in labels or "le" in labels:
             continue
-        if name.endswith("_timestamp_seconds"):
+        if name.endswith(("_timestamp_seconds", "_stall_seconds")):
             rate = rate > 0.5
         elif not name.endswith(("_total", "_sum", "_count", "_sequence")):
             rate = 0

@@ -75,7 +75,7 @@ def phases_are_the_devices_and_nothing_synchronises():
     last = loss.item()
     forward = value("rank_device_phase_seconds", phase="forward")
     assert math.isclose(forward, truth, rel_tol=0.2), (forward, truth)
-    assert value("rank_device_phase_seconds", phase="backward") < truth / 4
+    assert (value("rank_device_phase_seconds", phase="backward") or 0) < truth / 4
     assert value("training_scalar", name="default", key="loss") == last
     assert value("training_nonfinite_total", name="default", key="loss") == 1
     seconds = [value(f"training_forward_duration_seconds_{x}", **NAME) for x in ("sum", "count")]

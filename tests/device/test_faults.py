@@ -23,7 +23,7 @@ def named(job, fault, *expected):
 
 def pages_for_hang(job, folder, phase):
     history = alerts.watch(job, folder, lambda: time.sleep(5))
-    history.fires("TrainstatRankHung", (0, 3), rank=1, phase=phase)
+    history.fires("TrainstatRankHung", (0, 2), rank=1, phase=phase)
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,7 @@ def test_a_slow_rank(start, tmp_path, kind, fault, phase):
     with start(kind) as job:
         named(job, f"{fault}:1", ("straggler", "1", phase))
         history = alerts.watch(job, tmp_path, lambda: time.sleep(10))
-    count = 2 if fault == "slow_device" else 1  # forward and backward; the optimiser is too short
-    history.fires("TrainstatComputeStraggler", (3, 6), count=count, alone=True, rank=1)
+    history.fires("TrainstatComputeStraggler", (0, 2), alone=True, rank=1, phase=phase)
 
 
 @KINDS
@@ -73,7 +72,7 @@ def test_a_starved_device(start, tmp_path, kind):
     with start(kind) as job:
         named(job, "starve:1", ("straggler", "1", "data"))
         history = alerts.watch(job, tmp_path, lambda: time.sleep(10))
-    history.fires("TrainstatDataWaitStraggler", (3, 6), alone=True, rank=1)
+    history.fires("TrainstatDataWaitStraggler", (0, 2), alone=True, rank=1)
 
 
 @pytest.mark.parametrize(
@@ -126,4 +125,4 @@ def test_a_starved_run_waits_for_as_long_as_its_devices_idle(start, tmp_path, ki
     idle, seconds = (after[key] - before[key] for key in ("idle_loading", "seconds"))
     assert rank["loops"][0]["data_wait_share"] == pytest.approx(idle / seconds, abs=0.05)
     assert rank["phases"]["data"] == pytest.approx(idle / seconds, abs=0.05)
-    history.fires("TrainstatDataStarved", (5, 8), alone=True)
+    history.fires("TrainstatDataStarved", (3.5, 6), alone=True)

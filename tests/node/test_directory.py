@@ -36,7 +36,7 @@ def oversized(path):
 
 
 def served(reader):
-    return Scrape(render(reader.series(), "")[0].decode())
+    return Scrape(render((x for each in reader.snapshots() for x in each.series()), "")[0].decode())
 
 
 def test_format_version_1_is_served_with_what_later_releases_may_add(tmp_path):
@@ -49,7 +49,6 @@ def test_format_version_1_is_served_with_what_later_releases_may_add(tmp_path):
     assert shown.value("training_samples_total", name="train") == 64
     assert shown.value("training_step_duration_seconds_bucket", le="0.25") == 0
     assert shown.value("training_step_duration_seconds_bucket", le="0.5") == 2
-    assert shown.value("exporter_errors_total", kind="snapshot") == 0
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import time
 import pytest
 
 import trainstat
-from tests.outputs.test_prometheus import record_everything
+from tests.outputs.test_prometheus import SNAPSHOT_METRICS, record_everything
 from tests.support import free_port, servers, wait_for
 from tests.support.examples import GC
 from tests.support.receivers import HttpReceiver, points
@@ -48,14 +48,21 @@ def test_every_metric_is_the_same_by_scrape_and_by_otlp(tmp_path, port):
             assert exporter.flush(30)
         # Closed, so both routes hold the same last snapshot.
         shown = [sample for sample in scrape(port).samples if "run" in sample.labels]
+        shown = [sample for sample in shown if "silence" not in sample.name]  # an age
         expected = {comparable(s.name, s.labels): s.value for s in shown}
-        assert all(any(s.name.startswith(name) for s in shown) for name in catalog.METRICS)
+        assert all(
+            any(s.name.startswith(m.name) for s in shown)
+            for m in SNAPSHOT_METRICS
+            if m is not catalog.SILENCE
+        )
 
         for database in (scraped, pushed):
             heartbeat = scrape(port).value("rank_heartbeat_timestamp_seconds")
             query = f"abs(trainstat_rank_heartbeat_timestamp_seconds - {heartbeat}) < 0.002"
             wait_for(lambda: database.query(query))  # noqa: B023
-            rows = database.query('{__name__=~"trainstat_.*", run="parity"}')
+            rows = database.query(
+                '{__name__=~"trainstat_.*", __name__!~".*silence.*", run="parity"}'
+            )
             found = {comparable(labels["__name__"], labels): value for labels, value in rows}
             assert found == pytest.approx(expected, rel=1e-11)  # VictoriaMetrics keeps 12 digits
 
@@ -66,7 +73,7 @@ def test_prometheus_would_rename_nothing(receiver):
         record_everything()
         assert exporter.flush(30)
     metrics = receiver.requests[-1].resource_metrics[0].scope_metrics[0].metrics
-    assert {metric.name for metric in metrics} == set(catalog.METRICS)
+    assert {metric.name for metric in metrics} == {each.name for each in SNAPSHOT_METRICS}
     for metric in metrics:
         words = metric.name.split("_")
         unit = {"By": "bytes", "s": "seconds", "1": None, "": None}[metric.unit]

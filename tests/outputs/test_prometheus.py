@@ -15,9 +15,13 @@ from trainstat.adapters import loop
 from trainstat.model.values import Labelled
 from trainstat.outputs import reporter
 from trainstat.runtime.usage import Usage
+from trainstat.runtime import clock as product_clock
 from trainstat.store.store import DEFAULT, RANK
 
 GOLDEN = Path(__file__).with_name("golden.prom")
+# The rest are facts, which take a history: see tests/cluster/test_prometheus.py.
+_FACTS = ["stall", "patience", "work", "margin", "symptom", "finding", "exit_phase"]
+SNAPSHOT_METRICS = [m for m in catalog.METRICS.values() if not any(x in m.name for x in _FACTS)]
 AWKWARD = 'a "quoted" \\n\nname\r\t\0 with {braces}, é and 🏊'
 
 
@@ -35,13 +39,13 @@ def record_everything(advance=lambda seconds: None):
         Labelled(catalog.DEVICE_PHASE, ("forward",)): 0.125,
         Labelled(catalog.DEVICE_INFO, ("cuda:0", "GPU-1")): 1,
         Labelled(catalog.DEVICE_SECONDS, ("forward",)): 1.5,
-        catalog.DEVICE_PROGRESS: 1_700_000_000,
+        catalog.DEVICE_PROGRESS: product_clock.wall(),
         catalog.PENDING_COLLECTIVES: 1,
         catalog.RANK_CHILDREN: 1,
     }
     DEFAULT.update(RANK, device)
     shown = {metric for values in DEFAULT.read().values() for metric in values}
-    for metric in catalog.METRICS.values():  # those that only the integrations fill
+    for metric in SNAPSHOT_METRICS:  # those that only the integrations fill
         if metric not in shown and metric.labels == ("name",):
             DEFAULT.update("torch", {metric: [0.02] if metric.buckets else 3})
 
@@ -61,7 +65,7 @@ def test_a_whole_scrape_matches_the_golden_file(clock, monkeypatch):
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(text)
     assert text == GOLDEN.read_text(), "if that is intended, run again with UPDATE_GOLDEN=1"
-    while_running = [m for m in catalog.METRICS.values() if "_rank_exit_" not in m.name]
+    while_running = [m for m in SNAPSHOT_METRICS if "_rank_exit_" not in m.name]
     assert all(f"# TYPE {metric.name} {metric.kind}\n" in text for metric in while_running)
 
 

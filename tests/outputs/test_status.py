@@ -7,15 +7,14 @@ import pytest
 import trainstat
 from tests.diagnosis.made_up import MadeUp
 from tests.support import get
-from tests.support.documents import crashed_run, hung_run, status
+from tests.support.documents import crashed_run, hung_run
 from trainstat import catalog
-from trainstat.outputs.routes import routes
+from trainstat.outputs.status import document
 
 
 def test_live_findings_come_before_graver_ones_of_an_ended_run():
-    document = status(crashed_run(), hung_run())
-    body, _ = routes(list, lambda: document)["/status.json"]("")
-    assert [finding["cause"] for finding in json.loads(body)["findings"]] == ["hang", "crash"]
+    made = document.of([crashed_run(), hung_run()], 0.0, {})
+    assert [finding.cause for finding in made.findings] == ["hang", "crash"]
 
 
 def test_a_silent_rank_has_its_totals_and_no_rates(clock):

@@ -12,6 +12,14 @@ from trainstat.runtime.config import DEFAULT_HOST, DEFAULT_LINGER, DEFAULT_PORT
 F = TypeVar("F", bound=Callable[..., object])
 
 run_option = click.option("--run", metavar="NAME", help="The run label.  [env: TRAINSTAT_RUN]")
+prometheus_option = click.option(
+    "--prometheus", metavar="URL", help="Take the ranks' facts from this Prometheus."
+)
+ca_cert_option = click.option(
+    "--ca-cert",
+    type=click.Path(exists=True, dir_okay=False),
+    help="Trust a source's certificate if it is, or is signed by, one in this PEM file.",
+)
 
 _ENDPOINT = (
     ("--host", "host", "ADDRESS", str, f"Address to listen on; {DEFAULT_HOST} by default."),

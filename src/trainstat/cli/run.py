@@ -34,6 +34,11 @@ rank_offset_option = click.option(
     metavar="FILE",
     help="Write the run's summary to this file, as JSON.",
 )
+@click.option(
+    "--record",
+    metavar="DIR",
+    help="Keep a record there, which all of the job's machines may share, for `trainstat status`.",
+)
 @click.option("--quiet", is_flag=True, help="Print neither the page's address nor a summary.")
 def run(
     command: tuple[str, ...],
@@ -41,6 +46,7 @@ def run(
     rank_offset: int,
     no_instrument: bool,
     summary_file: str | None,
+    record: str | None,
     quiet: bool,
     **settings: Any,
 ) -> None:
@@ -67,7 +73,7 @@ def run(
     try:
         if disabled:
             child.become(command)
-        status = _run(command, run, rank_offset, settings, summary_file, quiet)
+        status = _run(command, run, rank_offset, settings, summary_file, record, quiet)
     except OSError as error:
         click.echo(f"trainstat: cannot run {command[0]!r}: {error.strerror}", err=True)
         status = 127 if isinstance(error, FileNotFoundError) else 126  # as shells do
@@ -85,6 +91,7 @@ def _run(
     offset: int,
     settings: dict[str, Any],
     summary_file: str | None,
+    record: str | None,
     quiet: bool,
 ) -> int:
     from trainstat.launch import child
@@ -95,7 +102,9 @@ def _run(
     program = os.getcwd() if os.path.basename(command[0]) == "cargo" else command[0]
     with closing(roster.Roster()) as reporting, ExitStack() as stack:
         with usage_errors():
-            summarizer = Summarizer(reporting, config.endpoint(**settings), summary_file, quiet)
+            summarizer = Summarizer(
+                reporting, config.endpoint(**settings), summary_file, record, quiet
+            )
             stack.callback(summarizer.close)
             ranks = Ranks(Setup(program, run, offset, settings, reporting))
             ranks.publish()

@@ -4,7 +4,13 @@ from typing import Any
 
 import click
 
-from trainstat.cli.options import endpoint_options, run_option, usage_errors
+from trainstat.cli.options import (
+    ca_cert_option,
+    endpoint_options,
+    prometheus_option,
+    run_option,
+    usage_errors,
+)
 from trainstat.cli.run import rank_offset_option
 from trainstat.runtime import config
 
@@ -17,10 +23,27 @@ from trainstat.runtime import config
     help="Also export the stats in this log, from its start and as it grows. "
     "Repeatable; - is stdin.",
 )
+@click.option(
+    "--from",
+    "sources",
+    multiple=True,
+    metavar="SOURCE",
+    help="Show these on the page, judged together, as `trainstat status` does. Repeatable.",
+)
+@prometheus_option
+@ca_cert_option
 @run_option
 @rank_offset_option
 @endpoint_options
-def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings: Any) -> None:
+def serve(
+    follow: tuple[str, ...],
+    sources: tuple[str, ...],
+    prometheus: str | None,
+    ca_cert: str | None,
+    run: str | None,
+    rank_offset: int,
+    **settings: Any,
+) -> None:
     """Serve every rank of this node until stopped.
 
     Ranks start a server themselves when there is none. Run this one to choose the address, TLS
@@ -28,6 +51,7 @@ def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings
     """
     if os.name != "posix":
         raise click.ClickException("sharing a port between processes needs Linux or macOS")
+    from trainstat.cluster.sources import Sources
     from trainstat.launch.follow import Follower
     from trainstat.launch.ranks import Ranks, Setup
     from trainstat.node.server import NodeServer
@@ -40,6 +64,10 @@ def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings
             raise ValueError("ranks find their server by its port, so the port cannot be 0")
         if not follow and (run or rank_offset):
             raise ValueError("--run and --rank-offset label followed logs, so they need --follow")
+        config.thresholds()
+        gathered = Sources(sources, settings["token_file"], ca_cert)
+        if prometheus:
+            gathered.add_prometheus(prometheus, None)
         inputs = {}
         if follow:
             config.disabled()  # checked now, since followers start their exporters on threads
@@ -49,7 +77,9 @@ def serve(follow: tuple[str, ...], run: str | None, rank_offset: int, **settings
             paths = {path if path == "-" else os.path.realpath(path): path for path in follow}
             inputs = {path: Ranks(setup, path, index) for index, path in enumerate(paths.values())}
     try:
-        server = NodeServer.for_operator(endpoint)
+        server = NodeServer.for_operator(
+            endpoint, gathered.status if sources or prometheus else None
+        )
     except OSError as error:
         raise click.ClickException(str(error)) from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)

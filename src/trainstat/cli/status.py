@@ -1,18 +1,26 @@
 import json
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
-from trainstat.cli.options import usage_errors
+from trainstat.cli.options import ca_cert_option, prometheus_option, usage_errors
 from trainstat.model.status import Status
+
+if TYPE_CHECKING:
+    from trainstat.cluster.sources import Sources
+
+WATCH_SECONDS = 2
+_Answer = dict[str, Any] | Exception
 
 
 @click.command()
-@click.argument("url", required=False)
+@click.argument("sources", nargs=-1, metavar="[SOURCE]...")
+@prometheus_option
 @click.option("--watch", is_flag=True, help="Keep showing it, until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="Print /status.json; a line each if watched.")
 @click.option("--rank", metavar="RANK", help="Show this rank's details.")
@@ -21,42 +29,86 @@ from trainstat.model.status import Status
     metavar="FILE",
     help="Send the bearer token in this file.  [env: TRAINSTAT_TOKEN_FILE]",
 )
-@click.option(
-    "--ca-cert",
-    type=click.Path(exists=True, dir_okay=False),
-    help="Trust the server's certificate if it is, or is signed by, one in this PEM file.",
-)
+@ca_cert_option
 @click.option(
     "--check",
     is_flag=True,
-    help="Exit with 0 without findings, 1 without an answer, 3 with a finding in a live run, "
-    "and 4 with findings only in ended runs.",
+    help="Exit with 0 without findings, 1 if a source has no answer, 3 with a finding in a live "
+    "run, and 4 with findings only in ended runs.",
 )
-def status(watch: bool, as_json: bool, rank: str | None, check: bool, **server: Any) -> None:
-    """Show a node's findings, runs and ranks, as its status page does.
+def status(
+    sources: tuple[str, ...],
+    prometheus: str | None,
+    watch: bool,
+    as_json: bool,
+    rank: str | None,
+    token_file: str | None,
+    ca_cert: str | None,
+    check: bool,
+) -> None:
+    """Show a job's findings, runs and ranks, as its status page does.
 
-    URL is a server's address, such as node7 or https://node7:23640. Without it, the TRAINSTAT_*
-    variables lead to this machine's server, as they do for a job.
+    A SOURCE is a server such as node7 or https://node7:23640, a list such as node[01-16], or the
+    directory of `trainstat run --record`. All are judged together. With none, it asks this
+    machine's server, which the TRAINSTAT_* variables lead to, and a Slurm allocation's others.
     """
     from trainstat.cli.terminal import screen
-    from trainstat.cli.terminal.client import Client, NoStatus
+    from trainstat.cluster.sources import Sources
 
     with usage_errors():
         if as_json and rank is not None:
             raise ValueError("--json prints every rank, so it cannot be used with --rank")
         if check and watch:
             raise ValueError("--check exits with its verdict, so it cannot be used with --watch")
-        client = Client(**server)
-    document = {} if watch else client.fetch()
-    answers: Iterable[dict[str, Any] | NoStatus] = client.watch() if watch else [document]
+        asked = Sources(sources, token_file, ca_cert)
+        if prometheus:
+            asked.add_prometheus(prometheus, token_file)
+        elif not sources:
+            asked.add_own(token_file)
+    first = _ask(asked)
+    if isinstance(first, Exception) and not watch:
+        raise click.ClickException(str(first))
+    answers = _watch(asked, first) if watch else [first]
     with suppress(KeyboardInterrupt):
         if not as_json:
-            screen.show(answers, client.url, rank, watch=watch)
+            screen.show(answers, asked.name, rank, watch=watch)
         else:
             for answer in answers:
-                if isinstance(answer, NoStatus):
+                if isinstance(answer, Exception):
                     click.echo(answer, err=True)
                 else:
                     click.echo(json.dumps(answer, indent=None if watch else 2))
-    if check and document["findings"]:
-        sys.exit(3 if msgspec.convert(document, Status).live_findings() else 4)
+    if check:
+        sys.exit(_verdict(msgspec.convert(first, Status)))
+
+
+def _ask(sources: "Sources") -> _Answer:
+    from trainstat.cluster.client import NoAnswer
+
+    try:
+        if server := sources.lone_server:  # of any release, and it remembers more
+            return server.fetch()
+        found = sources.status()
+        problems = [source.problem for source in found.sources if source.problem]
+        if not found.runs and len(problems) == len(found.sources):
+            more = f" ({len(problems) - 1} more sources have no answer.)" if problems[1:] else ""
+            raise NoAnswer(problems[0] + more)
+    except NoAnswer as error:
+        return error
+    return json.loads(msgspec.json.encode(found))  # type: ignore[no-any-return]
+
+
+def _watch(sources: "Sources", answer: _Answer) -> Iterator[_Answer]:
+    """A server comes and goes with its jobs, so watching goes on without one."""
+    while True:
+        yield answer
+        time.sleep(WATCH_SECONDS)
+        answer = _ask(sources)
+
+
+def _verdict(found: Status) -> int:
+    if found.live_findings():
+        return 3
+    if any(source.problem for source in found.sources):
+        return 1
+    return 4 if found.findings else 0

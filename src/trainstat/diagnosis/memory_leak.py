@@ -7,6 +7,7 @@ from trainstat import catalog
 from trainstat.diagnosis import words
 from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.trail import STEPS, Trail
+from trainstat.model.facts import Symptom
 from trainstat.model.finding import Finding
 
 # The seconds of a window, and the least growth in it: for quick leaks, and for slow ones.
@@ -18,38 +19,40 @@ _STEADY = 0.6  # the growth in the last parts, against that in the first
 _MEMORY = catalog.RANK_MEMORY, None
 
 
+def symptom(trail: Trail) -> Symptom | None:
+    """Its value is in bytes a second. Ranks that leak alike become sure some seconds apart."""
+    if leak := _leak(trail):
+        return Symptom("memory_leak", *leak)
+    now, (seconds, _), (longest, least) = trail.latest.heartbeat, *WINDOWS
+    rate = trail.table.increase(_MEMORY, now - seconds, now) / seconds
+    return Symptom("memory_leak", now, rate, is_sure=False) if rate >= least / longest / 2 else None
+
+
 def find(job: Job) -> Iterator[Finding]:
-    trails = job.reporting
-    leaks = {trail: leak for trail in trails if (leak := _leak(trail))}
-    if not leaks:
-        return
-    # Ranks that leak alike pass the test some seconds apart.
-    slowest = min(rate for _, rate in leaks.values())
-    rates = {t: leaks[t][1] if t in leaks else _rate(t, WINDOWS[0][0]) for t in trails}
-    for culprit, trail in job.blame([*leaks], [t for t in trails if rates[t] >= slowest / 2]):
-        (since, rate), outlook = leaks[trail], ""
-        if limit := trail.fact(catalog.RANK_MEMORY_LIMIT):
-            sharing = [t for t in trails if t.fact(catalog.RANK_MEMORY_LIMIT) == limit]
-            free = limit - sum(t.fact(catalog.RANK_MEMORY) or 0 for t in sharing)
-            left = max(free, 0) / sum(rates[t] for t in sharing if not culprit or t in leaks)
+    growing = {r: seen for r in job.reporting if (seen := r.symptom("memory_leak", sure=False))}
+    leaks = [rank for rank in growing if growing[rank].is_sure]
+    slowest = min((growing[rank].value for rank in leaks), default=0.0)
+    for culprits in job.blame(leaks, [r for r in growing if growing[r].value >= slowest / 2]):
+        rank, leak, outlook = culprits.seen, growing[culprits.seen], ""
+        if limit := rank.memory_limit:
+            sharing = [r for r in job.machines[rank.host, rank.machine] if r.memory_limit == limit]
+            free = limit - sum(each.memory or 0 for each in sharing)
+            rates = [growing[r] for r in sharing if r in growing]
+            is_alone = len(culprits.ranks) == 1
+            left = max(free, 0) / sum(x.value for x in rates if x.is_sure or not is_alone)
             if left > HORIZON:
                 continue
             outlook = f"At this rate the limit of {words.size(limit)} «is|would have been» "
             outlook += f"reached in {words.duration(max(left, 1))}."
         yield job.finding(
             "memory_leak",
-            culprit,
-            since,
-            f"{words.who(culprit)}'s memory «grows|grew» by {words.size(rate * 60)} a minute, and "
-            f"«is|was» at {words.size(trail.fact(catalog.RANK_MEMORY) or 0)}.",
+            culprits.ranks,
+            leak.since,
+            f"{words.whose(culprits.who, 'memory')} «grows|grew» by {words.size(leak.value * 60)} "
+            f"a minute, and «is|was» at {words.size(rank.memory or 0)}.",
             outlook,
             "Look for a list or cache that grows with each step, or losses kept with their graphs.",
         )
-
-
-def _rate(trail: Trail, seconds: float) -> float:
-    now = trail.latest.heartbeat
-    return trail.table.increase(_MEMORY, now - seconds, now) / seconds
 
 
 def _leak(trail: Trail) -> tuple[float, float] | None:

@@ -7,6 +7,7 @@ from trainstat import catalog
 from trainstat.diagnosis import words
 from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.trail import STEP_SECONDS, STEPS, Trail, is_evaluation
+from trainstat.model.facts import Symptom
 from trainstat.model.finding import Finding
 
 PATIENCE, LEAST_STEPS = 40.0, 10
@@ -16,23 +17,30 @@ _FORWARD, _BACKWARD, _OPTIMIZER = (
 )
 
 
+def symptom(trail: Trail) -> Symptom | None:
+    """Its value is the steps since the last update."""
+    if (skipped := _skipped(trail, PATIENCE / 2)) is None:
+        return None
+    return Symptom("no_updates", *skipped, trail.loop, is_sure=bool(_skipped(trail, PATIENCE)))
+
+
 def find(job: Job) -> Iterator[Finding]:
-    skips = {trail: found for trail in job.trails if (found := _skipped(trail))}
-    alike = [trail for trail in job.trails if _skipped(trail, PATIENCE / 2)] if skips else []
-    for culprit, trail in job.blame([*skips], alike):
-        since, steps = skips[trail]
+    skips = {rank: seen for rank in job.ranks if (seen := rank.symptom("no_updates", sure=False))}
+    for culprits in job.blame([rank for rank in skips if skips[rank].is_sure], skips):
+        seen = skips[culprits.seen]
         yield job.finding(
             "no_updates",
-            culprit,
-            since,
-            f"{words.who(culprit)} «has run|ran» {steps:,.0f} batches in the last "
-            f"{words.duration(trail.latest.heartbeat - since)} with no update of the weights.",
+            culprits.ranks,
+            seen.since,
+            f"{culprits.who} «has run|ran» {seen.value:,.0f} batches in the last "
+            f"{words.duration(culprits.seen.heartbeat - seen.since)} with no update",
+            "of the weights.",
             "Look for a guard that skips the step, such as for a NaN loss or gradient.",
-            name=trail.loop,
+            name=seen.name,
         )
 
 
-def _skipped(trail: Trail, patience: float = PATIENCE) -> tuple[float, float] | None:
+def _skipped(trail: Trail, patience: float) -> tuple[float, float] | None:
     """The time of the last update, and the steps since, if those are too many."""
     table, now = trail.table, trail.latest.heartbeat
     if not table.get(_OPTIMIZER) or is_evaluation(trail.loop or ""):

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from trainstat import catalog
-from trainstat.diagnosis import words
 from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.trail import Trail
+from trainstat.model.facts import Symptom
 from trainstat.model.finding import Finding
 
 # Not `loss_scale`, nor `best_loss`, which often starts at infinity. The page uses this pattern too.
@@ -19,29 +19,35 @@ def is_loss(key: str) -> bool:
     return LOSS_KEY.match(key) is not None
 
 
+def symptom(trail: Trail) -> Symptom | None:
+    """Its value is how often the loss was bad."""
+    if (loss := _bad_loss(trail)) is None:
+        return None
+    count, since, _ = trail.nonfinite[loss]
+    return Symptom("nonfinite", since, count, *loss)
+
+
 def find(job: Job) -> Iterator[Finding]:
-    bad = {trail: loss for trail in job.trails if (loss := _bad_loss(trail))}
+    bad = {rank: loss for rank in job.ranks if (loss := rank.symptom("nonfinite"))}
     if not bad:
         return
-    first = min(bad, key=lambda trail: trail.nonfinite[bad[trail]][1])
-    everyone = job.is_everyone([*bad])
-    age = job.now - first.nonfinite[bad[first]][1]
-    may_spread = len(job.trails) > 1 and job.running and not everyone
-    if may_spread and age < min(_SPREAD_SECONDS + 2 * (job.step_seconds or 0), RECENT_SECONDS - 5):
+    ranks = sorted(bad, key=lambda rank: bad[rank].since)
+    may_spread = len(job.ranks) > 1 and job.running and not job.is_everyone(bad)
+    spreading = min(_SPREAD_SECONDS + 2 * job.step_seconds, RECENT_SECONDS - 5)
+    if may_spread and job.now - bad[ranks[0]].since < spreading:
         return
-    for culprit, trail in job.blame([first] if everyone else [*bad], [*bad]):
-        name, key = bad[trail]
-        count, since, _ = trail.nonfinite[name, key]
-        times = "once" if count == 1 else f"{count:,.0f} times"
+    for culprits in job.blame(ranks):
+        loss = bad[culprits.seen]
+        times = "once" if loss.value == 1 else f"{loss.value:,.0f} times"
         yield job.finding(
             "nonfinite",
-            culprit,
-            since,
-            f"{words.who(culprit)} «has had|had» a NaN or infinite {key} in {name},",
+            culprits.ranks,
+            loss.since,
+            f"{culprits.who} «has had|had» a NaN or infinite {loss.key} in {loss.name},",
             f"{times}« so far|».",
             "Check the batch, the learning rate and the precision;",
             "if it «lasts|lasted», go back to a checkpoint.",
-            name=name,
+            name=loss.name,
         )
 
 

@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-from trainstat.diagnosis.trail import COMMUNICATION, Trail, may_hide_wait
-from trainstat.model.snapshot import Activity
+from trainstat.model.facts import BLOCKED, PENDING, UNSEEN, Facts, Stall
 
 DEVICE_ADVICE = (
     "Its GPU «does|did» not finish that work: look for an Xid in the kernel's log of its node, and "
@@ -11,20 +10,19 @@ DEVICE_ADVICE = (
 )
 
 
-def find(ranks: dict[Trail, Activity]) -> Trail | None:
+def find(ranks: dict[Facts, Stall]) -> Facts | None:
     """The only rank that is not blocked in a collective, or not where all the others are."""
-    unseen = [trail for trail, activity in ranks.items() if may_hide_wait(activity)]
-    unblocked = [t for t in ranks if ranks[t].phase != COMMUNICATION and t not in unseen] or unseen
+    unseen = [rank for rank, stall in ranks.items() if stall.stance == UNSEEN]
+    unblocked = [rank for rank, stall in ranks.items() if stall.stance == PENDING] or unseen
     if len(unblocked) == 1 < len(ranks):
         return unblocked[0]
-    if unseen or any(activity.device and activity.device.is_busy for activity in ranks.values()):
+    if unseen or any(stall.on_device for stall in ranks.values()):
         return None  # hosts run ahead of their GPUs, and stop wherever they happen to be
-    stacks = Counter(activity.stack for activity in ranks.values())
-    odd = [trail for trail, activity in ranks.items() if stacks[activity.stack] == 1]
-    alike = len(stacks) == 2 and not any(activity.pipelined for activity in ranks.values())
+    stacks = Counter(stall.stack for stall in ranks.values())
+    odd = [rank for rank, stall in ranks.items() if stacks[stall.stack] == 1]
+    alike = len(stacks) == 2 and not any(rank.pipelined for rank in ranks)
     return odd[0] if alike and len(odd) == 1 else None
 
 
-def reason(culprit: Activity) -> str | None:
-    is_stuck = culprit.device and culprit.device.is_busy and culprit.phase != COMMUNICATION
-    return "device" if is_stuck else None
+def reason(culprit: Stall) -> str | None:
+    return "device" if culprit.on_device and culprit.stance != BLOCKED else None

@@ -3,32 +3,24 @@
 from collections.abc import Iterator
 
 from trainstat.diagnosis import words
-from trainstat.diagnosis.job import Job
-from trainstat.diagnosis.trail import STALL_SECONDS
+from trainstat.diagnosis.job import QUIET_SECONDS, Job
+from trainstat.model.facts import STALL_SECONDS
 from trainstat.model.finding import Finding
-
-PATIENCE = 40.0
 
 
 def find(job: Job) -> Iterator[Finding]:
-    patience = max(PATIENCE, 2 * (job.step_seconds or 0))
-    reporting = job.reporting
-    quiet = [trail for trail in job.running if trail not in reporting]
-    overdue = [
-        trail
-        for trail in quiet
-        if job.now - trail.latest.heartbeat >= patience and not trail.activity.interactive
-    ]
-    waiters = [trail for trail in reporting if trail.is_waiting and trail.idle >= STALL_SECONDS]
-    for culprit, trail in job.blame(overdue, quiet):
-        since = trail.latest.heartbeat
+    quiet = [rank for rank in job.running if job.now - rank.heartbeat >= QUIET_SECONDS]
+    overdue = [r for r in quiet if job.now - r.heartbeat >= max(r.silence, 2 * job.step_seconds)]
+    waiting = words.waiting([r for r in job.reporting if r.is_waiting and r.idle >= STALL_SECONDS])
+    for culprits in job.blame(overdue, quiet):
+        since = culprits.seen.heartbeat
         yield job.finding(
             "silent",
-            culprit,
+            culprits.ranks,
             since,
-            f"{words.who(culprit)} «lives|lived», but «has not reported|did not report» for "
+            f"{culprits.who} «lives|lived», but «has not reported|did not report» for "
             f"{words.duration(job.now - since)}.",
-            words.waiting(waiters),
+            waiting,
             "It «is|was» suspended, stuck in code that holds the GIL, or unable to write its",
             "snapshot: «look|next time look» with `ps` and `py-spy dump`.",
         )

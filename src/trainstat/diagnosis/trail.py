@@ -1,10 +1,12 @@
 """One rank's history: its latest snapshot, and the numbers that the rules follow over time."""
 
+import re
 from collections import deque
 from collections.abc import Hashable
 from statistics import median_high
+from zlib import crc32
 
-from msgspec import Struct
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from trainstat import catalog
@@ -12,15 +14,17 @@ from trainstat.catalog import Metric
 from trainstat.diagnosis.pace import Pace
 from trainstat.diagnosis.table import Table
 from trainstat.model.ending import Ending
+from trainstat.model.facts import BLOCKED, OWN, PENDING, STALL_SECONDS, UNSEEN, Stall
 from trainstat.model.phases import CUDA_GRAPH
 from trainstat.model.snapshot import Activity, Snapshot
+from trainstat.model.stack import Stack
+from trainstat.model.thresholds import Thresholds
 from trainstat.model.values import Histogram
 
 COMMUNICATION = "communication"
 # A rank may do these alone, or for long, and be healthy.
 SET_ASIDE = ("startup", "evaluation", "checkpoint", "compile")
 IN_A_STEP = ("data", "forward", "backward", "optimizer", CUDA_GRAPH)
-STALL_SECONDS = 10.0
 
 # Columns are these, or a metric with its phase or name. A GPU's times stand in for its host's.
 STEPS, STEP_SECONDS = "steps", "step seconds"  # of the main loop
@@ -29,40 +33,30 @@ _OF_RANK = (catalog.PHASE_SECONDS, catalog.DEVICE_PHASE, catalog.RANK_MEMORY, ca
 _OF_NAME = (
     *(catalog.POOL_HITS, catalog.POOL_MISSES),
     *(catalog.STEP_DURATION, catalog.DATA_WAIT, catalog.TOKENS, catalog.GLOBAL_STEP),
+    catalog.FORWARD_DURATION,
 )
 _RANK_COLUMNS = 32  # kept free for phases that appear late, however many pools and loops there are
 _SIGNS_OF_A_LOOP = (catalog.STEP_DURATION.name, catalog.ELAPSED.name, catalog.BATCH_RATE.name)
-_NO_ACTIVITY = Activity()
+_NO_ACTIVITY, _DEFAULTS = Activity(), Thresholds()
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_EVALUATION = re.compile(r"val(set|loss|loader)?|(valid|eval|test|predict).*", re.IGNORECASE)
 
 
 def is_evaluation(name: str) -> bool:
     """Whether the name of a loop or of a logged value suggests that it is not about training."""
-    return any(word in name.lower() for word in ("val", "test", "predict"))
-
-
-def may_hide_wait(activity: Activity) -> bool:
-    """Whether the rank's GPU may be in a collective, for all that can be seen of it."""
-    device = activity.device
-    return bool(device and device.phase in (None, CUDA_GRAPH) and activity.phase not in SET_ASIDE)
-
-
-class Stall(Struct, frozen=True):
-    """A time of `STALL_SECONDS` or more without progress."""
-
-    since: float
-    until: float  # the last snapshot that showed it
-    steps: float  # that the rank had made before it
-    activity: Activity
+    return any(map(_EVALUATION.fullmatch, _WORDS.findall(name)))
 
 
 class Trail:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.table = Table()
+    def __init__(self, snapshot: Snapshot, thresholds: Thresholds = _DEFAULTS) -> None:
+        """The rank's own thresholds beat these."""
+        own = {k: v for k, v in snapshot.thresholds.items() if hasattr(thresholds, k)}
+        self.thresholds, self.table = replace(thresholds, **own), Table()
         self.paces: dict[str | None, Pace] = {}  # by loop
         self.latest = self.last_running = snapshot
         self.activity = _NO_ACTIVITY  # as it was last seen running, in the phase of its GPU if any
         self.has_device = False
-        self.first_seen = snapshot.heartbeat
+        self.first_seen = self.last_between_loops = snapshot.heartbeat
         self.first_step: float | None = None  # when we first saw that it had made one
         self.last_step: float | None = None  # when we last saw their count rise
         self.loop: str | None = None  # the name of the main one
@@ -72,6 +66,8 @@ class Trail:
         self.in_loop: bool | None = None
         self.last_wait: Stall | None = None  # the latest stall in which it waited for other ranks
         self.last_stall: Stall | None = None  # the latest in which it did not
+        self.waited_at: Stack | None = None  # in that wait
+        self.waited_after = 0.0  # so many steps
         # By phase, the seconds of its two longest stalls that have ended.
         self.pauses: dict[str | None, list[float]] = {}
         self.stalled_seconds = 0.0  # within the steps that it has completed
@@ -162,6 +158,8 @@ class Trail:
             self._note_activity(snapshot.activity or _NO_ACTIVITY)
             active = self.value(catalog.ACTIVE, self.loop)
             self.in_loop = None if active is None else bool(active)
+            if not any(self.value(catalog.ACTIVE, loop) for loop in self.loops()):
+                self.last_between_loops = snapshot.heartbeat
             self._note_stall(row.get(STEPS, 0.0))
         self._note_steps(row.get(STEPS, 0.0), row.get(STEP_SECONDS))
         self.paces = {loop: self.paces.get(loop) or Pace(loop) for loop in self.loops()}
@@ -200,9 +198,19 @@ class Trail:
     def _note_activity(self, activity: Activity) -> None:
         if activity.device and activity.device.phase:
             activity = replace(activity, phase=activity.device.phase)
-        has_peers = self.latest.identity.world_size not in (None, "", "1")
-        may_wait = self.fact(catalog.PENDING_COLLECTIVES) or (has_peers and may_hide_wait(activity))
-        self.activity, self.is_waiting = activity, activity.phase == COMMUNICATION or bool(may_wait)
+        device, has_peers = activity.device, self.latest.identity.world_size not in (None, "", "1")
+        may_hide = device and device.phase in (None, CUDA_GRAPH) and activity.phase not in SET_ASIDE
+        if may_hide and has_peers:
+            stance = UNSEEN
+        elif activity.phase == COMMUNICATION:
+            stance = BLOCKED
+        else:
+            stance = PENDING if self.fact(catalog.PENDING_COLLECTIVES) else OWN
+        now, stack = self.latest.heartbeat, activity.stack
+        place, calls = (stack.place() or "", f"{crc32(encode(stack)):x}") if stack else ("", "")
+        on_device = bool(device and device.is_busy)
+        self.standing = Stall(now, now, activity.phase, stance, on_device, place, calls)
+        self.activity, self.is_waiting = activity, stance != OWN
 
     def _note_stall(self, steps: float) -> None:
         now = self.latest.heartbeat
@@ -212,12 +220,12 @@ class Trail:
             self._children_seen = now
         progress = max(self.last_progress or now, self._children_seen)
         self.idle = max(now - progress, 0.0)
-        if self.idle >= STALL_SECONDS:
-            stall = Stall(now - self.idle, now, steps, self.activity)
-            if self.is_waiting:
-                self.last_wait = stall
-            else:
-                self.last_stall = stall
+        self.standing = replace(self.standing, since=now - self.idle)
+        if self.idle >= STALL_SECONDS and self.is_waiting:
+            self.last_wait = self.standing
+            self.waited_at, self.waited_after = self.activity.stack, steps
+        elif self.idle >= STALL_SECONDS:
+            self.last_stall = self.standing
 
     def _note_pause(self) -> None:
         """The rank has come out of the pause that its previous snapshot showed."""

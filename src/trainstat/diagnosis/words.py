@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from trainstat.diagnosis.trail import Trail
 from trainstat.model.ending import Ending
+from trainstat.model.facts import Facts, Stall
 from trainstat.model.finding import Finding
-from trainstat.model.snapshot import Activity
-from trainstat.model.stack import Stack
 
 _LISTED = 6
 _TENSES = re.compile(r"«([a-z ]*)\|([a-z ]*)»")
@@ -46,35 +44,33 @@ def size(count: float) -> str:
     return f"{count / 2**20:.0f} MiB" if count < 2**30 else f"{count / 2**30:.1f} GiB"
 
 
-def ranks(trails: Sequence[Trail | str]) -> str:
+def ranks(those: Sequence[Facts | str]) -> str:
     """Such as "Rank 2", "Ranks 0 and 1" or "Ranks 0, 1, 2, 3, 4 and 58 more"."""
-    labels = [each if isinstance(each, str) else each.rank for each in trails]
+    labels = [each if isinstance(each, str) else each.rank for each in those[:_LISTED]]
     if len(labels) == 1:
         return f"Rank {labels[0]}"
-    if len(labels) > _LISTED:
-        labels = [*labels[: _LISTED - 1], f"{len(labels) - _LISTED + 1} more"]
+    if len(those) > _LISTED:
+        labels[-1] = f"{len(those) - _LISTED + 1} more"
     return f"Ranks {', '.join(labels[:-1])} and {labels[-1]}"
 
 
-def who(culprit: Trail | None) -> str:
-    return f"Rank {culprit.rank}" if culprit else "Every rank"
+def whose(who: str, thing: str) -> str:
+    is_short = len(who.split()) == 2
+    return f"{who}'s {thing}" if is_short else f"The {thing} of {who[0].lower()}{who[1:]}"
 
 
-def waiting(trails: Sequence[Trail]) -> str:
-    verb = "waits" if len(trails) == 1 else "wait"
-    return f"{ranks(trails)} «{verb}|waited» for it." if trails else ""
+def waiting(those: Sequence[Facts]) -> str:
+    verb = "waits" if len(those) == 1 else "wait"
+    return f"{ranks(those)} «{verb}|waited» for it." if those else ""
 
 
-def where(phase: str | None, stack: Stack | None) -> str:
+def where(phase: str | None, place: str | None) -> str:
     """Such as ", in backward, at model.py:88", as far as that is known."""
-    place = stack and stack.place()
     return (f", in {phase}" if phase else "") + (f", at {place}" if place else "")
 
 
-def stands(activity: Activity) -> str:
-    if activity.device and activity.device.is_busy:  # the host has run ahead, and may be anywhere
-        return f", in {activity.phase} on its GPU"
-    return where(activity.phase, activity.stack)
+def stands(stall: Stall) -> str:
+    return f", in {stall.phase} on its GPU" if stall.on_device else where(stall.phase, stall.place)
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,7 +12,8 @@ import msgspec
 from msgspec.structs import replace
 
 from trainstat.catalog import LAST_STEP
-from trainstat.launch import summary_text
+from trainstat.cluster.record import Recorder
+from trainstat.launch import summary_text, whole_job
 from trainstat.launch.departures import Departures
 from trainstat.model import summary
 from trainstat.model.finding import Finding
@@ -32,7 +34,9 @@ _LOOK_SECONDS = 1.0
 class Summarizer:
     """Make it before the first rank starts. No fault of its own changes the command's status."""
 
-    def __init__(self, ranks: Roster, endpoint: Endpoint, file: str | None, quiet: bool) -> None:
+    def __init__(
+        self, ranks: Roster, endpoint: Endpoint, file: str | None, record: str | None, quiet: bool
+    ) -> None:
         self._roster, self._endpoint, self._file, self._quiet = ranks, endpoint, file, quiet
         self._started = clock.wall()
         self._history = History(messages=True, whole=True)
@@ -44,15 +48,19 @@ class Summarizer:
         self._shared_runs: set[str] = set()  # those that have other commands' ranks on this node
         self._looking = threads.Lock()
         self._is_pytorch = self._closed = self._announced = False
-        if file or not quiet:
+        self._recorder: Recorder | None = None
+        self._keeps_all = bool(file or record)  # also the ranks that only print
+        if file or record or not quiet:
             with suppress(OSError):  # then only the ranks in the node directory are covered
                 self._folder.mkdir(0o700)
             with suppress(RuntimeError):  # out of threads: `report` then reads only the ends
                 threads.start(self._follow, "trainstat-summary")
+                if record:
+                    self._recorder = Recorder(record, socket.gethostname(), self._history.report)
 
     def report(self, status: int) -> None:
         """Call it once the command has ended."""
-        if self._quiet and not self._file:
+        if self._quiet and not self._keeps_all:
             return
         try:
             self._look()
@@ -69,8 +77,13 @@ class Summarizer:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _summary(self, status: int) -> Summary:
-        runs = sorted(self._history.status().runs, key=lambda run: run.started)
-        runs = [replace(run, findings=self._trusted(run.findings)) for run in runs]
+        own = self._history.status().runs
+        runs = [replace(run, findings=self._trusted(run.findings)) for run in own]
+        cleared = self._trusted(sorted(self._history.cleared(), key=lambda f: f.since))
+        if self._recorder:
+            runs = whole_job.runs(self._recorder, runs, waits=bool(self._file) or not self._quiet)
+            cleared = tuple(each for each in cleared if each.ranks or each.cause != "hang")
+        runs.sort(key=lambda run: run.started)
         return Summary(
             version=summary.VERSION,
             release=__version__,
@@ -78,7 +91,7 @@ class Summarizer:
             started=self._started,
             seconds=clock.wall() - self._started,
             findings=tuple(finding for run in runs for finding in run.findings),
-            cleared=self._trusted(sorted(self._history.cleared(), key=lambda f: f.since)),
+            cleared=cleared,
             runs=tuple(runs),
         )
 
@@ -90,7 +103,7 @@ class Summarizer:
         return tuple(
             finding
             for finding in findings
-            if finding.rank is not None
+            if finding.ranks
             or finding.cause not in ("hang", "crash")
             or finding.run not in self._shared_runs
         )
@@ -112,7 +125,7 @@ class Summarizer:
 
     def _look(self) -> None:
         with self._looking:
-            if self._roster.is_empty() and not (self._file or self._readers):
+            if self._roster.is_empty() and not (self._keeps_all or self._readers):
                 return  # the program only prints, so there will be no summary
             if not self._readers:
                 shared = directory.path_of(network.settle(self._endpoint))

@@ -7,3 +7,9 @@ PHASES = (
     *(STARTUP, DATA, FORWARD, BACKWARD, OPTIMIZER, CUDA_GRAPH),
     *(COMMUNICATION, CHECKPOINT, EVALUATION, COMPILE, OTHER),
 )
+
+
+def in_order(by_phase: dict[str, float]) -> dict[str, float] | None:
+    """Our own phases as they occur in a step, and then the job's by name."""
+    order = [*PHASES, *sorted(by_phase.keys() - set(PHASES))]
+    return {phase: by_phase[phase] for phase in order if phase in by_phase} or None

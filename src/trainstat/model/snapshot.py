@@ -71,6 +71,7 @@ class Snapshot(Struct, frozen=True):
     shown_as: Identity | None = None  # in a file whose `identity` only serves to name it
     activity: Activity | None = None
     traceback: Stack | None = None  # of the failure that has begun, or that it ended by
+    thresholds: dict[str, float] = {}  # those that its job has changed
 
     def series(self) -> Iterator[Series]:
         who = self.identity

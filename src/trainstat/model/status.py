@@ -194,5 +194,5 @@ class Status(Struct, frozen=True):
     sources: tuple[Source, ...] = ()  # if it was gathered from any
 
     def live_findings(self) -> list[Finding]:
-        live = [f for run in self.runs if run.state == "running" for f in run.findings]
+        live = {f for run in self.runs if run.state == "running" for f in run.findings}
         return [finding for finding in self.findings if finding in live]

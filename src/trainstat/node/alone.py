@@ -1,5 +1,7 @@
 """A rank that serves itself from a thread, with no node directory."""
 
+from trainstat.model.report import Report
+from trainstat.model.snapshot import Series, Snapshot
 from trainstat.model.status import Status
 from trainstat.node.history import History
 from trainstat.outputs import http
@@ -21,7 +23,8 @@ class LoneServer(Worker):
         self._reporter = reporter
         self._history = History(messages=http.is_private(endpoint, listener))
         self._looking = threads.Lock()
-        self._http = http.HttpServer(listener, endpoint, routes(reporter.series, self._status))
+        own = routes(self._series, self._status, self._report)
+        self._http = http.HttpServer(listener, endpoint, own)
         self.port = self._http.port
         self.start()
 
@@ -43,8 +46,20 @@ class LoneServer(Worker):
         self.job()
         return self._history.status()
 
+    def _report(self) -> Report:
+        self.job()
+        return self._history.report()
+
+    def _series(self) -> list[Series]:
+        found = self._look()
+        return [*found[0].series(), *self._history.series(found)] if found else []
+
     def job(self) -> bool:
+        self._look()
+        return True
+
+    def _look(self) -> list[Snapshot]:
         with self._looking:
             snapshot = self._reporter.snapshot()
-            self._history.add([snapshot] if snapshot else [])
-        return True
+            self._history.add(found := [snapshot] if snapshot else [])
+        return found

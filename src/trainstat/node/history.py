@@ -7,19 +7,21 @@ from msgspec.structs import replace
 
 from trainstat import catalog
 from trainstat.diagnosis.trail import Trail
-from trainstat.model import status
-from trainstat.model.finding import HALTING, Finding, gravest_first
-from trainstat.model.snapshot import Snapshot
-from trainstat.model.status import Run, Status
+from trainstat.model import report
+from trainstat.model.finding import Finding
+from trainstat.model.report import Part, Report
+from trainstat.model.snapshot import Series, Snapshot
+from trainstat.model.status import Status
+from trainstat.model.thresholds import Thresholds
 from trainstat.node.run_history import RunHistory
-from trainstat.runtime import clock, threads
-from trainstat.version import __version__
+from trainstat.outputs import fact_series
+from trainstat.outputs.status import document
+from trainstat.runtime import clock, config, threads
 
 MAX_ENDED_RUNS = 20
 MAX_ENDED_RANKS = 512  # in all of them; the latest run stays whatever its size
 _MISSING_SECONDS = 5.0  # in which a live rank replaces a snapshot that someone deleted
 _SETTLING_SECONDS = 15.0  # after a run's end, in which late ranks and statuses still join it
-_RESTART_SECONDS = 120.0  # from a run's failure to the start of its next attempt
 
 
 class History:
@@ -30,9 +32,10 @@ class History:
 
     def __init__(self, *, messages: bool, whole: bool = False) -> None:
         self._messages, self._whole = messages, whole
+        self._thresholds = Thresholds(**config.thresholds())
         self._missing_seconds = math.inf if whole else _MISSING_SECONDS
         self._runs: dict[str, RunHistory] = {}
-        self._ended: list[tuple[Run, list[Finding]]] = []  # with the findings that cleared
+        self._ended: list[tuple[Part, list[Finding]]] = []  # with the findings that cleared
         self._seen: dict[tuple[str, str], float] = {}  # when each rank was last among the snapshots
         # The last heartbeats of the ranks in `_ended`, whose lingering snapshots are no news.
         self._retired: dict[tuple[str, str], float] = {}
@@ -54,19 +57,30 @@ class History:
             self._retired = {key: beat for key, beat in self._retired.items() if key in self._seen}
 
     def status(self, errors: dict[str, int] | None = None) -> Status:
+        made = self.report()
+        return document.of([part.run for part in made.parts], made.time, errors or {})
+
+    def report(self) -> Report:
+        """The live runs, and then the ended ones, the latest first."""
         with self._lock:
             now = clock.wall()
-            runs = [run.describe(now) for run in self._runs.values()]
-            runs += [run for run, _ in reversed(self._ended)]
-        attempts: dict[str, list[Run]] = {}
-        for run in runs:
-            attempts.setdefault(run.name, []).append(run)
-        findings = [finding for each in attempts.values() for finding in _current(each)]
-        runs.sort(key=lambda run: (1, -run.end.time, "") if run.end else (0, 0.0, run.name))
-        counted = {kind: count for kind, count in (errors or {}).items() if count}
-        return Status(
-            status.VERSION, now, __version__, gravest_first(findings), tuple(runs), counted
-        )
+            parts = [run.describe(now) for run in self._runs.values()]
+            parts += [part for part, _ in reversed(self._ended)]
+        return Report(report.VERSION, now, tuple(parts))
+
+    def series(self, shown: Iterable[Snapshot]) -> list[Series]:
+        """The facts of these ranks, and the findings against them."""
+        wanted, series = {(each.identity.run, each.identity.rank) for each in shown}, list[Series]()
+        with self._lock:
+            now, ended = clock.wall(), (part for part, _ in reversed(self._ended))
+            runs = [(run.name, [*run.facts()], run.findings) for run in self._runs.values()]
+            runs += [(part.run.name, [*part.latest.ranks], part.run.findings) for part in ended]
+        for name, known, findings in runs:
+            ranks = [rank for rank in known if (name, rank.rank) in wanted]
+            wanted -= {(name, rank.rank) for rank in ranks}
+            series += [each for rank in ranks for each in fact_series.of_rank(name, rank, now)]
+            series += fact_series.of_findings(findings, (rank.rank for rank in ranks))
+        return series
 
     def cleared(self) -> list[Finding]:
         """The findings that the runs have had and have no more."""
@@ -87,7 +101,7 @@ class History:
             elif not old and run.trails and run.has_ended and _began_after(snapshot, run):
                 self._retire(run, now)
         if name not in self._runs:
-            self._runs[name] = RunHistory(name)
+            self._runs[name] = RunHistory(name, self._thresholds)
         self._runs[name].add(snapshot, now)
 
     def _keep_or_retire(self, run: RunHistory, now: float) -> None:
@@ -112,22 +126,8 @@ class History:
         if self._whole:
             return
         del ended[:-MAX_ENDED_RUNS]
-        while ended[1:] and sum(len(each.ranks) for each, _ in ended) > MAX_ENDED_RANKS:
+        while ended[1:] and sum(len(each.run.ranks) for each, _ in ended) > MAX_ENDED_RANKS:
             del ended[0]
-
-
-def _current(attempts: list[Run]) -> tuple[Finding, ...]:
-    """The findings of a name's latest run. If a restart has failed too, the first cause leads."""
-    latest = first = attempts[0]
-    has_failed = any(finding.cause in ("crash", *HALTING) for finding in latest.findings)
-    for run in attempts[1:] if has_failed else ():
-        if not (run.findings and run.end and first.started - run.end.time < _RESTART_SECONDS):
-            break
-        first = run
-    if first is latest:
-        return latest.findings
-    again = (replace(f, message=f"After a restart: {f.message}") for f in latest.findings)
-    return (*first.findings, *again)
 
 
 def _without_message(snapshot: Snapshot) -> Snapshot:

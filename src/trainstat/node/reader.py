@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from trainstat import catalog
 from trainstat.model.ending import Ending, settle
-from trainstat.model.snapshot import Series, Snapshot
+from trainstat.model.snapshot import Snapshot
 from trainstat.node import directory, notes, parts
 from trainstat.node.exit_watcher import ExitWatcher
 from trainstat.node.locks import Lock, is_held
@@ -56,11 +56,6 @@ class Reader:
         self._scanning = threads.Lock()
         self._exits, self._stand_in = ExitWatcher(), StandIn()
         self._closed = False
-
-    def series(self) -> Iterator[Series]:
-        for snapshot in self.snapshots():
-            yield from snapshot.series()
-        yield catalog.ERRORS, {"kind": "snapshot"}, float(self.skipped)
 
     def snapshots(self) -> list[Snapshot]:
         """The live and the lingering ranks. This changes nothing in the directory."""

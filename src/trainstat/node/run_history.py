@@ -4,14 +4,16 @@ import os
 
 from msgspec.structs import replace
 
-from trainstat.diagnosis import words
-from trainstat.diagnosis.job import Job
-from trainstat.diagnosis.rules import diagnose
+from trainstat.diagnosis import facts, words
+from trainstat.diagnosis.job import QUIET_SECONDS, Job
+from trainstat.diagnosis.judge import judge, kept, kind
 from trainstat.diagnosis.table import Table
 from trainstat.diagnosis.trail import Trail
+from trainstat.model.facts import Facts
 from trainstat.model.finding import HALTING, Finding, gravest_first
+from trainstat.model.report import Moment, Part
 from trainstat.model.snapshot import Snapshot
-from trainstat.model.status import Run
+from trainstat.model.thresholds import Thresholds
 from trainstat.outputs.status import charts, runs
 
 MAX_CLEARED = 100
@@ -20,13 +22,15 @@ _DIAGNOSIS_SECONDS = 4.9  # when nobody asks
 
 
 class RunHistory:
-    def __init__(self, name: str) -> None:
-        self.name, self.id = name, os.urandom(6).hex()
+    def __init__(self, name: str, thresholds: Thresholds) -> None:
+        self.name, self.id, self._thresholds = name, os.urandom(6).hex(), thresholds
         self.trails: dict[str, Trail] = {}
         self.findings: tuple[Finding, ...] = ()
         self._cleared: dict[tuple[object, ...], Finding] = {}  # the latest of each kind
         self._charted = Table()
         self._diagnosed = 0.0
+        self._facts: dict[Trail, Facts] = {}  # as of then
+        self._before_end: Moment | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -38,11 +42,12 @@ class RunHistory:
 
     def add(self, snapshot: Snapshot, now: float) -> None:
         if (trail := self.trails.get(snapshot.identity.rank)) is None:
-            self.trails[snapshot.identity.rank] = Trail(snapshot)
+            self.trails[snapshot.identity.rank] = Trail(snapshot, self._thresholds)
         elif snapshot != trail.latest:
             if snapshot.state != trail.latest.state:
                 if all(each.is_running for each in self.trails.values()):
-                    self._diagnose(now)  # the last chance to see what the run ends with
+                    # The last chance to see what the run ends with.
+                    self._before_end = Moment(now, tuple(self._diagnose(now).ranks))
                 self._diagnosed = 0.0
             trail.add(snapshot)
 
@@ -50,40 +55,40 @@ class RunHistory:
         """Do what is due whether or not anyone looks."""
         times = self._charted.times
         if not self.has_ended and not (times and 0 <= now - times[-1] < _CHART_SECONDS):
-            charts.note(self._charted, self._job(now).reporting, now)
+            live = [trail for trail in self.trails.values() if trail.is_running]
+            charts.note(
+                self._charted, [t for t in live if now - t.latest.heartbeat < QUIET_SECONDS], now
+            )
         if not 0 <= now - self._diagnosed < _DIAGNOSIS_SECONDS:
             self._diagnose(now)
 
-    def describe(self, now: float) -> Run:
-        self._diagnose(now)
-        findings = tuple(words.in_tense(f, past=self.has_ended) for f in self.findings)
-        return runs.describe(self._job(now), self.id, findings, self._charted)
+    def describe(self, now: float) -> Part:
+        job = self._diagnose(now)
+        trails = [self.trails[rank.rank] for rank in job.ranks]
+        run = runs.describe(job, trails, self.id, self.findings, self._charted)
+        return Part(
+            run,
+            Moment(now, tuple(job.ranks)),
+            None if job.running == job.ranks else self._before_end,
+        )
 
-    def _job(self, now: float) -> Job:
-        labels = sorted(self.trails, key=lambda label: (not label.isdecimal(), len(label), label))
-        return Job(self.name, [self.trails[label] for label in labels], now)
+    def facts(self) -> list[Facts]:
+        """With the trends of the latest diagnosis, which makes it quick."""
+        return [facts.of(trail, self._facts.get(trail)) for trail in self.trails.values()]
 
-    def _diagnose(self, now: float) -> None:
-        job, self._diagnosed = self._job(now), now
-        earlier = {_kind(finding): finding for finding in self.findings}
-        found = {_kind(finding): finding for finding in diagnose(job)}
-        # A rule looks back only so far, so the first report knows best when the cause began.
-        for kind in found.keys() & earlier.keys():
-            if found[kind].cause not in HALTING:
-                found[kind] = replace(
-                    found[kind], since=min(found[kind].since, earlier[kind].since)
-                )
-        # A crash is no longer found only when a later report has shown another rank to be first.
-        gone = {k: f for k, f in earlier.items() if k not in found and f.cause != "crash"}
-        # The rules cannot judge a run that goes down, so it keeps its findings. But one whose
-        # ranks have all completed has come out of any hang.
+    def _diagnose(self, now: float) -> Job:
+        self._facts = {trail: facts.of(trail) for trail in self.trails.values()}
+        job, self._diagnosed = Job(self.name, self._facts.values(), now), now
+        earlier = {kind(finding): finding for finding in self.findings}
+        found = {kind(finding): finding for finding in judge(job)}
+        # Facts look back only so far, so the first report knows best when the cause began.
+        for each in found.keys() & earlier.keys():
+            if found[each].cause not in HALTING:
+                since = min(found[each].since, earlier[each].since)
+                found[each] = replace(found[each], since=since)
         if job.is_ending:
-            completed = all(trail.ending.reason == "completed" for trail in job.trails)
-            found |= {k: f for k, f in gone.items() if not (completed and f.cause in HALTING)}
-        self._cleared |= gone
-        latest = [(kind, finding) for kind, finding in self._cleared.items() if kind not in found]
+            found |= {kind(each): each for each in kept(job, found.values(), earlier.values())}
+        self._cleared |= {k: f for k, f in earlier.items() if f.cause != "crash"}
+        latest = [(each, finding) for each, finding in self._cleared.items() if each not in found]
         self.findings, self._cleared = gravest_first(found.values()), dict(latest[-MAX_CLEARED:])
-
-
-def _kind(finding: Finding) -> tuple[object, ...]:
-    return finding.cause, finding.rank, finding.name
+        return job

@@ -1,10 +1,12 @@
 """The node's server: every snapshot in the directory, on one port."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from trainstat.model.snapshot import Snapshot
+from trainstat import catalog
+from trainstat.model.report import Report
+from trainstat.model.snapshot import Series, Snapshot
 from trainstat.model.status import Status
 from trainstat.node import directory, network, signature
 from trainstat.node.history import History
@@ -39,7 +41,8 @@ class NodeServer:
     """Serves from the moment it is made. `run` looks after the directory and returns at the end.
 
     Without `operator`, the lock of `trainstat serve`, it is a stand-in: it leaves when no rank is
-    live or lingering, or when an operator's server wants the port.
+    live or lingering, or when an operator's server wants the port. With `gather`, its page shows
+    that status in place of this node's.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class NodeServer:
         listener: Descriptor,
         lock: Descriptor,
         operator: Lock | None = None,
+        gather: Callable[[], Status] | None = None,
     ) -> None:
         self._endpoint, self._lock, self._operator = endpoint, lock, operator
         self._directory = directory.path_of(endpoint)
@@ -56,7 +60,8 @@ class NodeServer:
         self._reader = Reader(self._directory, DEFAULT_LINGER if linger is None else linger)
         self._history = History(messages=http.is_private(endpoint, listener))
         self._faults = 0
-        self._http = http.HttpServer(listener, endpoint, routes(self._reader.series, self._status))
+        own = routes(self._series, gather or self._status, self._report)
+        self._http = http.HttpServer(listener, endpoint, own)
         self._stay_until = 0.0
         self._serving = threads.Lock()  # released by `stop`
         self._serving.acquire()
@@ -66,7 +71,9 @@ class NodeServer:
             self._sign_of_life.hold()
 
     @classmethod
-    def for_operator(cls, endpoint: Endpoint) -> "NodeServer":
+    def for_operator(
+        cls, endpoint: Endpoint, gather: Callable[[], Status] | None = None
+    ) -> "NodeServer":
         """Take the port, from a stand-in if need be, or raise OSError with the reason."""
         path = directory.path_of(endpoint)
         directory.prepare(path)
@@ -82,7 +89,7 @@ class NodeServer:
                     if warning := signature.downgrade(earlier, signature.of(endpoint)):
                         log.warning("trainstat: %s", warning)
                     http.announce(endpoint, taken[0])
-                    return cls(endpoint, *taken, operator)
+                    return cls(endpoint, *taken, operator, gather)
             except OSError as error:
                 problem = http.port_problem(endpoint, error)
                 deadline = min(deadline, time.monotonic() + 2 * TICK_SECONDS)
@@ -103,6 +110,20 @@ class NodeServer:
     def stop(self) -> None:
         self._serving.release()
 
+    def _series(self) -> Iterator[Series]:
+        snapshots = self._reader.snapshots()
+        for snapshot in snapshots:
+            yield from snapshot.series()
+        yield catalog.ERRORS, {"kind": "snapshot"}, float(self._reader.skipped)
+        try:
+            yield from self._history.series(snapshots)
+        except Exception as error:  # noqa: BLE001
+            self._fail(error)
+
+    def _report(self) -> Report:
+        self._reader.show(self._remember)
+        return self._history.report()
+
     def _status(self) -> Status:
         self._reader.show(self._remember)
         return self._history.status({"snapshot": self._reader.skipped, "internal": self._faults})
@@ -111,9 +132,12 @@ class NodeServer:
         try:
             self._history.add(snapshots)
         except Exception as error:  # noqa: BLE001 (`/metrics` must go on)
-            self._faults += 1
-            if self._faults == 1:
-                log.warning("trainstat: cannot keep the history: %r", error)
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._faults += 1
+        if self._faults == 1:
+            log.warning("trainstat: cannot keep the history: %r", error)
 
     def _wanted(self) -> bool:
         with suppress(OSError):

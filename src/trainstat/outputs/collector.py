@@ -10,6 +10,8 @@ from trainstat.runtime import config
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
+    from trainstat.outputs.fact_series import OwnFacts
+
 
 class Collector:
     """Use as `prometheus_client.REGISTRY.register(trainstat.Collector())`, without `start`."""
@@ -23,6 +25,7 @@ class Collector:
     ) -> None:
         self._reporter = Reporter(store_of(registry), *config.run_and_rank(run, rank))
         self._disabled = config.disabled()
+        self._facts: OwnFacts | None = None
 
     def describe(self) -> Iterable["Metric"]:
         # Without this, registering would collect, and so fix the rank before a launcher sets it.
@@ -31,7 +34,10 @@ class Collector:
         return descriptions()
 
     def collect(self) -> Iterable["Metric"]:
+        from trainstat.outputs.fact_series import OwnFacts
         from trainstat.outputs.prometheus import families
 
         self._reporter.store.refresh()
-        return [] if self._disabled else families(self._reporter.series())
+        snapshot = None if self._disabled else self._reporter.snapshot()
+        self._facts = self._facts or OwnFacts()
+        return families(self._facts.series(snapshot)) if snapshot else []

@@ -13,6 +13,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
     ExportMetricsServiceResponse,
 )
 
+from trainstat.outputs.fact_series import OwnFacts
 from trainstat.outputs.otlp_config import Target, without_secrets
 from trainstat.outputs.otlp_message import Encoder
 from trainstat.outputs.otlp_transport import NotDelivered, one_line
@@ -47,15 +48,19 @@ class Pusher(Worker):
         self._news: SimpleQueue[None] = SimpleQueue()  # an item ends a pause between tries
         self._ended: Ticket | None = None
         self._closer = _Closer(self.faults, self._push_last)
+        self._facts = OwnFacts()
+        self._follower = _Follower(reporter, self._facts)
 
     def start(self) -> None:
         super().start()
         self._closer.start()
+        self._follower.start()
 
     def request(self, *, last: bool = False) -> Ticket:
         self._news.put(None)
         if not last:
             return super().request()
+        self._follower.request(last=True)
         self._ended = super().request(last=True)
         return _Watched(self._closer.request(last=True), self._warn_unconfirmed)
 
@@ -108,7 +113,7 @@ class Pusher(Worker):
         if (snapshot := self._reporter.snapshot()) is None:
             return
         self.interval = self._target.interval
-        request = self._encoder.encode(snapshot)
+        request = self._encoder.encode(snapshot, self._facts.series(snapshot))
         # As the SDK's own reader does, so that an instrumented HTTP client does not trace this.
         token = context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
         try:
@@ -138,6 +143,21 @@ class Pusher(Worker):
     def _warn_unconfirmed(self) -> None:
         if not self._warned:
             self.faults.warn(f"cannot push to {self._where}: no answer in time to the last values")
+
+
+class _Follower(Worker):
+    """Keeps the rank's history between pushes, which may be minutes apart."""
+
+    interval = 5.6  # a stretch of `diagnosis/work.py`
+
+    def __init__(self, reporter: Reporter, facts: OwnFacts) -> None:
+        super().__init__("facts", reporter.faults)
+        self._reporter, self._facts = reporter, facts
+
+    def job(self) -> bool:
+        if self._reporter.ending is None and (snapshot := self._reporter.snapshot()):
+            self._facts.add(snapshot)
+        return True
 
 
 class _Closer(Worker):

@@ -4,7 +4,7 @@ Not by the SDK's encoder: importing that raises if a variable such as a span lim
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
@@ -13,7 +13,7 @@ from opentelemetry.proto.metrics.v1 import metrics_pb2 as proto
 from opentelemetry.sdk.resources import OTELResourceDetector
 
 from trainstat.catalog import Metric
-from trainstat.model.snapshot import Snapshot
+from trainstat.model.snapshot import Series, Snapshot
 from trainstat.model.values import Histogram
 from trainstat.runtime import clock
 
@@ -26,7 +26,7 @@ class Encoder:
         found = OTELResourceDetector().detect().attributes
         self._resource = {_utf8(key): _utf8(value) for key, value in found.items()}
 
-    def encode(self, snapshot: Snapshot) -> ExportMetricsServiceRequest:
+    def encode(self, snapshot: Snapshot, series: Iterable[Series]) -> ExportMetricsServiceRequest:
         who = snapshot.identity
         # These become `job` and `instance`. The id is stable so that a restarted rank continues
         # its own series, instead of leaving them behind as a rank that went silent.
@@ -41,7 +41,7 @@ class Encoder:
         scoped.scope.name = "trainstat"
 
         messages: dict[Metric, proto.Metric] = {}
-        for metric, labels, value in snapshot.series():
+        for metric, labels, value in series:
             if metric not in messages:
                 # Under its full Prometheus name, which is the same with or without translation.
                 messages[metric] = scoped.metrics.add(

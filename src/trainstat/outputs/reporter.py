@@ -1,6 +1,6 @@
 """Turns a store into snapshots of a rank."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -8,10 +8,10 @@ from trainstat import catalog
 from trainstat.model.ending import Ending
 from trainstat.model.identity import Identity
 from trainstat.model.phases import COMMUNICATION, STARTUP
-from trainstat.model.snapshot import Point, Series, Snapshot
+from trainstat.model.snapshot import Point, Snapshot
 from trainstat.model.values import Histogram, Labelled, metric_of
 from trainstat.outputs.subjects import Subject, ThisProcess
-from trainstat.runtime import clock, launcher, threads
+from trainstat.runtime import clock, config, launcher, threads
 from trainstat.store.faults import Faults
 from trainstat.store.store import RANK, Store
 from trainstat.version import __version__
@@ -54,6 +54,7 @@ class Reporter:
         self.subject = subject or ThisProcess(store)
         self.is_withdrawn = False
         self._began = clock.wall()
+        self._thresholds = config.thresholds()
         self._final: _Reading | None = None
         self._resolving = threads.Lock()
 
@@ -87,12 +88,9 @@ class Reporter:
                 reading.samples,
                 reading.ending,
                 tentative_since=None if self.identity else self._began,
+                thresholds=self._thresholds,
             )
             return self.subject.describe(snapshot, reading.last_step())
-
-    def series(self) -> Iterable[Series]:
-        snapshot = self.snapshot()
-        return snapshot.series() if snapshot else ()
 
     def end(self, ending: Ending) -> None:
         """Fix the last values. Later snapshots show them, whatever happens to the store."""

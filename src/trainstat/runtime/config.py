@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from trainstat.model.labels import as_label
+from trainstat.model.thresholds import RANGES, Thresholds
 from trainstat.stats import as_count
 
 T = TypeVar("T")
@@ -77,6 +78,11 @@ def instrument() -> bool:
 
 def ranks_per_sample() -> int | None:
     return setting("", None, "TRAINSTAT_RANKS_PER_SAMPLE", _one_or_more)
+
+
+def thresholds() -> dict[str, float]:
+    """Those that are changed."""
+    return setting("", None, "TRAINSTAT_THRESHOLDS", _thresholds) or {}
 
 
 def serve_mode(serve: str | None) -> str:
@@ -146,6 +152,18 @@ def _path(value: PathLike) -> str:
 def _boolean(value: str) -> bool:
     yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
     return one_of(*yes, *no)(value) in yes
+
+
+def _thresholds(text: str) -> dict[str, float]:
+    changed, names = {}, Thresholds.__struct_fields__
+    for name, _, value in (pair.partition("=") for pair in text.replace(",", " ").split()):
+        if name not in names:
+            raise ValueError(f"use NAME=NUMBER with any of {', '.join(names)}")
+        low, high = RANGES[name.rpartition("_")[2]]
+        changed[name] = float(value)
+        if not low <= changed[name] <= high:
+            raise ValueError(f"{name} must be from {low:g} to {high:g}")
+    return changed
 
 
 def _one_or_more(value: str) -> int:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from statistics import fmean
 from typing import cast
 
 from trainstat import catalog
@@ -31,10 +32,12 @@ def note(table: Table, trails: list[Trail], now: float) -> None:
     memory = [trail.fact(catalog.RANK_MEMORY) for trail in trails]
     reported = [(t, name) for t in trails for name, _ in names.having(t, catalog.POOL_MISSES)]
     row: dict[Hashable, float | None] = {
-        ("samples", "all ranks"): figures.total(samples),
-        ("steps", "mean"): figures.mean([loop.steps_per_second for loop in loops.values()]),
+        ("samples", ""): figures.total(samples),
+        ("steps", "mean"): figures.over(fmean, [loop.steps_per_second for loop in loops.values()]),
         ("loss", "mean"): figures.loss(trails),
-        ("data_wait", "mean"): figures.mean([loop.data_wait_share for loop in loops.values()]),
+        ("data_wait", "mean"): figures.over(
+            fmean, [loop.data_wait_share for loop in loops.values()]
+        ),
         ("memory", "largest rank"): max(filter(None, memory), default=None),
         _POOLS: len({name for _, name in reported}),
     }
@@ -50,7 +53,11 @@ def note(table: Table, trails: list[Trail], now: float) -> None:
     table.add(now, {key: value for key, value in row.items() if value is not None})
 
 
-def draw(table: Table) -> tuple[tuple[float, ...], tuple[Chart, ...]]:
+def whose(*, is_whole: bool) -> str:
+    return "all ranks" if is_whole else "reporting ranks"
+
+
+def draw(table: Table, *, is_whole: bool) -> tuple[tuple[float, ...], tuple[Chart, ...]]:
     """The times, spread evenly, and the charts that have a value at any of them."""
     if not table.times:
         return (), ()
@@ -63,7 +70,7 @@ def draw(table: Table) -> tuple[tuple[float, ...], tuple[Chart, ...]]:
         values = [table.get(key, row) for row in rows]
         if any(value is not None for value in values):
             short = (None if value is None else float(f"{value:.6g}") for value in values)
-            lines[kind].append(Line(label, tuple(short)))
+            lines[kind].append(Line(label or whose(is_whole=is_whole), tuple(short)))
     if "samples" in lines:
         lines.pop("steps", None)
     pools = int(max((count for _, count in table.points(_POOLS)), default=0))

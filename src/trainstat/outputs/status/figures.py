@@ -1,6 +1,6 @@
 """A run's figures from those of its ranks."""
 
-from statistics import fmean
+from collections.abc import Callable, Iterable
 
 from trainstat import catalog
 from trainstat.diagnosis.trail import Trail
@@ -28,6 +28,6 @@ def loss(trails: list[Trail]) -> float | None:
     return sum(value / len(finite) for value in finite) if finite and finite == logged else None
 
 
-def mean(values: list[float | None]) -> float | None:
+def over(pick: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
     measured = [value for value in values if value is not None]
-    return fmean(measured) if measured else None
+    return pick(measured) if measured else None

@@ -1,41 +1,40 @@
 """One rank in the status document."""
 
-from collections.abc import Sequence
-
 from msgspec.structs import replace
 
 from trainstat import catalog
-from trainstat.diagnosis import crash, slices, words
+from trainstat.diagnosis import crash, work
 from trainstat.diagnosis.job import QUIET_SECONDS
 from trainstat.diagnosis.nonfinite import is_loss
-from trainstat.diagnosis.trail import STALL_SECONDS, Trail, is_evaluation
-from trainstat.model.finding import Finding
-from trainstat.model.phases import PHASES
-from trainstat.model.status import Freezing, Optimization, Rank, ShownEnding
+from trainstat.diagnosis.trail import Trail, is_evaluation
+from trainstat.model.phases import in_order
+from trainstat.model.status import Freezing, Optimization, Rank
 from trainstat.outputs.status import names, tables
 
 _NO_RATES = dict.fromkeys(column.field for column in tables.TABLES["loops"][1] if column.is_rate)
 
 
-def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
+def describe(trail: Trail, now: float) -> Rank:
+    """Its state, causes and end are left to `verdicts`."""
     snapshot, loops = trail.latest, names.loops(trail)
-    state = _state(trail, findings, now)
-    if is_silent := state == "silent":  # its last snapshot tells nothing about now
+    is_silent = trail.is_running and now - snapshot.heartbeat >= QUIET_SECONDS
+    if is_silent:  # its last snapshot tells nothing about now
         loops = tuple(replace(loop, **_NO_RATES) for loop in loops)
     main, is_live = loops[0] if loops else None, trail.is_running and not is_silent
     pid = trail.fact(catalog.RANK_PID)
+    state = "stopped" if crash.was_stopped(trail.ending) else snapshot.state
     stack = None if state == "finished" else trail.activity.stack
     return Rank(
         rank=trail.rank,
         state=state,
-        causes=tuple(dict.fromkeys(f.cause for f in findings if f.rank == trail.rank)),
+        causes=(),
         host=snapshot.identity.host,
         pid=None if pid is None else int(pid),
         release=snapshot.release,
         started=trail.fact(catalog.RANK_START),
         heartbeat=snapshot.heartbeat,
         last_progress=trail.last_progress or trail.value(catalog.LAST_STEP, trail.loop),
-        end=end(trail),
+        end=None,
         phase=trail.activity.phase if is_live else None,
         phases=None if is_silent else phases(trail),
         device_phases=in_order(trail.by_phase(catalog.DEVICE_PHASE)),
@@ -63,13 +62,6 @@ def describe(trail: Trail, findings: Sequence[Finding], now: float) -> Rank:
     )
 
 
-def end(trail: Trail) -> ShownEnding | None:
-    if trail.is_running:
-        return None
-    how = trail.ending
-    return ShownEnding(how.reason, how.detail or None, trail.ended, how.by_peer, words.ending(how))
-
-
 def step(trail: Trail) -> float | None:
     counted = trail.value(catalog.GLOBAL_STEP, trail.counted_loop())
     return trail.value(catalog.STEP_DURATION, trail.loop) if counted is None else counted
@@ -93,27 +85,8 @@ def loss(trail: Trail) -> tuple[bool, float | None]:
 def phases(trail: Trail) -> dict[str, float] | None:
     start, until = names.recent(trail)
     if trail.is_running and until - start >= 1:
-        seconds = slices.by_phase(trail, start, until)
+        seconds = work.by_phase(trail, start, until)
     else:
         seconds = trail.by_phase(catalog.PHASE_SECONDS)
     total = sum(seconds.values())
     return in_order({phase: value / total for phase, value in seconds.items() if value > 0})
-
-
-def in_order(by_phase: dict[str, float]) -> dict[str, float] | None:
-    """Our own phases as they occur in a step, and then the job's by name."""
-    order = [*PHASES, *sorted(by_phase.keys() - set(PHASES))]
-    return {phase: by_phase[phase] for phase in order if phase in by_phase} or None
-
-
-def _state(trail: Trail, findings: Sequence[Finding], now: float) -> str:
-    if not trail.is_running:
-        return "stopped" if crash.was_stopped(trail) else trail.latest.state
-    if now - trail.latest.heartbeat >= QUIET_SECONDS:
-        return "silent"
-    hangs = {finding.rank for finding in findings if finding.cause == "hang"}
-    if trail.rank in hangs:
-        return "hung"
-    if trail.is_waiting and trail.idle >= STALL_SECONDS:
-        return "waiting"
-    return "hung" if None in hangs else "running"

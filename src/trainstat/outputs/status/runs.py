@@ -1,59 +1,55 @@
 """One run in the status document."""
 
-from collections.abc import Callable, Iterable
-from statistics import fmean, median
-
-from msgspec.structs import replace
+from statistics import median
 
 from trainstat import catalog
-from trainstat.diagnosis import crash
 from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.pace import Counts
 from trainstat.diagnosis.table import Table
 from trainstat.diagnosis.trail import SET_ASIDE, STEP_SECONDS, Trail
-from trainstat.model.finding import HALTING, Finding
-from trainstat.model.status import Rank, Run, ShownEnding
-from trainstat.outputs.status import charts, figures, names, ranks
+from trainstat.model.finding import Finding
+from trainstat.model.status import Run
+from trainstat.outputs.status import charts, figures, names, ranks, verdicts
+from trainstat.outputs.status.figures import over
 
 _FORECAST_SECONDS = 600.0  # of the past, evaluations and checkpoints included
 _DEVICE_LAG_SECONDS = 3.0  # by which a GPU's times can be older than their snapshot
 
 
-def describe(job: Job, id: str, findings: tuple[Finding, ...], charted: Table) -> Run:
-    trails = job.reporting if job.running else job.trails
-    rates = _rates(trails)
-    lead = max(job.trails, key=lambda trail: ranks.step(trail) or 0)
+def describe(
+    job: Job, trails: list[Trail], id: str, findings: tuple[Finding, ...], charted: Table
+) -> Run:
+    """The trails are those of the job's ranks, in the same order."""
+    rows = {trail: ranks.describe(trail, job.now) for trail in trails}
+    reporting = {rank.rank for rank in job.reporting}
+    counted = [trail for trail in trails if trail.rank in reporting or not job.running]
+    rates = _rates(counted)
+    lead = max(trails, key=lambda trail: ranks.step(trail) or 0)
     planned = lead.value(catalog.PLANNED_STEPS, lead.counted_loop())
-    is_halted = lead not in job.reporting or any(f.cause in HALTING for f in findings)
-    state, end = _outcome(job)
-    times, lines = charts.draw(charted)
-    return Run(
+    times, lines = charts.draw(charted, is_whole=job.is_whole)
+    run = Run(
         id=id,
         name=job.name,
-        state=state,
+        state="running",
         world_size=job.world_size,
-        started=min(trail.started for trail in job.trails),
-        end=end,
+        started=min(trail.started for trail in trails),
+        end=None,
         loop=lead.loop,
         step=ranks.step(lead),
         planned_steps=planned,
-        seconds_left=None if is_halted else _seconds_left(lead, planned),
-        steps_per_second=_over(median, (each.get("steps") for each in rates.values())),
+        seconds_left=_seconds_left(lead, planned) if lead.rank in reporting else None,
+        steps_per_second=over(median, (each.get("steps") for each in rates.values())),
         samples_per_second=figures.total({t: each.get("samples") for t, each in rates.items()}),
         tokens_per_second=figures.total({t: each.get("tokens") for t, each in rates.items()}),
-        loss=figures.loss(job.trails),
-        phases=_phases(trails),
-        goodput=_over(min, (_goodput(trail, findings) for trail in job.trails)),
-        findings=findings,
-        ranks=tuple(_rank(job, trail, findings) for trail in job.trails),
+        loss=figures.loss(trails),
+        phases=verdicts.mean_phases(rows[trail] for trail in counted),
+        goodput=over(min, (_goodput(trail, findings) for trail in trails)),
+        findings=(),
+        ranks=tuple(rows.values()),
         chart_times=times,
         charts=lines,
     )
-
-
-def _over(pick: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
-    measured = [value for value in values if value is not None]
-    return pick(measured) if measured else None
+    return verdicts.apply(run, job, findings)
 
 
 def _rates(trails: list[Trail]) -> dict[Trail, Counts]:
@@ -62,24 +58,6 @@ def _rates(trails: list[Trail]) -> dict[Trail, Counts]:
     ended = [pace for trail, pace in paces.items() if pace.made and not trail.is_running]
     seconds = max(p.end for p in ended) - min(p.start for p in ended) if ended else None
     return {trail: pace.rates(seconds) for trail, pace in paces.items()}
-
-
-def _rank(job: Job, trail: Trail, findings: tuple[Finding, ...]) -> Rank:
-    rank = ranks.describe(trail, findings, job.now)
-    return replace(rank, end=rank.end and replace(rank.end, text=crash.ending(job, trail)))
-
-
-def _outcome(job: Job) -> tuple[str, ShownEnding | None]:
-    if job.running:
-        return "running", None
-    first = crash.first_to_end(job)
-    end = ranks.end(first or max(job.trails, key=lambda trail: trail.ended))
-    if first is None or end is None:
-        return "finished", end
-    if crash.was_stopped(first) or crash.was_cancelled(job, first):
-        return "stopped", end
-    who = f"rank {first.rank} " if job.trails[1:] else ""
-    return "died", replace(end, text=who + crash.ending(job, first))
 
 
 def _seconds_left(trail: Trail, planned: float | None) -> float | None:
@@ -98,14 +76,6 @@ def _seconds_left(trail: Trail, planned: float | None) -> float | None:
     return names.ratio((planned - last) * (now - began), last - first) if last > first else None
 
 
-def _phases(trails: list[Trail]) -> dict[str, float] | None:
-    shares = [*filter(None, map(ranks.phases, trails))]
-    known = {phase for each in shares for phase in each}
-    return ranks.in_order(
-        {phase: fmean(each.get(phase, 0.0) for each in shares) for phase in known}
-    )
-
-
 def _goodput(trail: Trail, findings: tuple[Finding, ...]) -> float | None:
     """A run's is its lowest: the others' steps include their wait for that rank."""
     in_steps = trail.total(catalog.STEP_DURATION, trail.loop)
@@ -120,7 +90,8 @@ def _goodput(trail: Trail, findings: tuple[Finding, ...]) -> float | None:
         life = max(sum(phases.values()), life - _DEVICE_LAG_SECONDS)
     most = life - sum(phases.get(phase, 0.0) for phase in (*SET_ASIDE, "data"))
     useful, table = max(min(in_steps - lost, most), 0.0), trail.table
-    if skips := [f for f in findings if f.cause == "no_updates" and f.rank in (None, trail.rank)]:
+    ours = (each for each in findings if trail.rank in each.ranks or not each.ranks)
+    if skips := [each for each in ours if each.cause == "no_updates"]:
         forgotten = max(table.times[0] - skips[0].since, 0.0)
         futile = forgotten + table.increase(STEP_SECONDS, skips[0].since, table.times[-1])
         useful *= max(1 - futile / in_steps, 0.0)

@@ -2,27 +2,26 @@
 
 import json
 import ssl
-import time
-from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
-import click
 import msgspec
 
 from trainstat.diagnosis.words import printable
+from trainstat.model import report
+from trainstat.model.report import Report
 from trainstat.model.status import VERSION, Status
 from trainstat.runtime import config
 
-TIMEOUT_SECONDS, WATCH_SECONDS = 10, 2
-MAX_BYTES = 64 * 2**20
+TIMEOUT_SECONDS = 10
+MAX_BYTES = 256 * 2**20
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-class NoStatus(click.ClickException):
+class NoAnswer(Exception):
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))  # it may quote the server
 
@@ -33,7 +32,7 @@ class Client:
     def __init__(self, url: str | None, token_file: str | None, ca_cert: str | None) -> None:
         own = config.endpoint(token_file=token_file)
         own = msgspec.structs.replace(own, host=_LOOPBACK.get(own.host, own.host))
-        self._token = own.token
+        self.token, self.is_named = own.token, True
         self.url = own.url() if url is None else _complete(url, own)
         self._parts = urlsplit(self.url)
         check_name, is_tls = url is not None or not own.tls_cert, self._parts.scheme == "https"
@@ -41,47 +40,53 @@ class Client:
 
     def fetch(self) -> dict[str, Any]:
         """The document as the server sent it, once it is known to fit `Status`."""
-        code, body = self._get()
-        if code == 401:
-            raise NoStatus(
-                f"{self.url} {'refused the token' if self._token else 'needs a token'}. Give the "
-                "server's token with --token-file, TRAINSTAT_TOKEN_FILE or TRAINSTAT_TOKEN."
-            )
-        if code != 200:
-            raise NoStatus(
-                f"{self.url}/status.json answered with HTTP status {code}. Another program, or an "
-                "older trainstat, may have the port."
-            )
+        body = self._document("/status.json")
         try:
             document: dict[str, Any] = json.loads(body)
             if document["version"] != VERSION:
-                raise NoStatus(f"{self.url} has a newer status format. Upgrade trainstat here.")
+                raise NoAnswer(f"{self.url} has a newer status format. Upgrade trainstat here.")
             msgspec.convert(document, Status)
         except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
-            raise NoStatus(
+            raise NoAnswer(
                 f"{self.url} did not answer with trainstat's status. Check the address and port."
             ) from None
         return document
 
-    def watch(self) -> Iterator[dict[str, Any] | NoStatus]:
-        """A server comes and goes with its jobs, so watching goes on without one."""
-        while True:
-            try:
-                yield self.fetch()
-            except NoStatus as error:
-                yield error
-            time.sleep(WATCH_SECONDS)
+    def report(self) -> Report:
+        try:
+            return report.decode(self._document("/report.json"))
+        except ValueError as error:
+            raise NoAnswer(f"cannot use the answer of {self.url}: {error}") from None
 
-    def _get(self) -> tuple[int, bytes]:
+    def get(self, path: str) -> tuple[int, bytes]:
         connect = partial(HTTPSConnection, context=self._tls) if self._tls else HTTPConnection
-        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         try:
             with closing(connect(self._parts.netloc, timeout=TIMEOUT_SECONDS)) as connection:
-                connection.request("GET", f"{self._parts.path}/status.json", headers=headers)
+                connection.request("GET", self._parts.path + path, headers=headers)
                 reply = connection.getresponse()
                 return reply.status, reply.read(MAX_BYTES)
         except (OSError, HTTPException) as error:
-            raise NoStatus(self._advice(error)) from None
+            raise NoAnswer(self._advice(error)) from None
+
+    def _document(self, path: str) -> bytes:
+        code, body = self.get(path)
+        if code == 401 and not self.is_named:
+            raise NoAnswer(
+                f"{self.url} needs a token, which goes only to sources that you name: "
+                'trainstat status "$SLURM_JOB_NODELIST"'
+            )
+        if code == 401:
+            raise NoAnswer(
+                f"{self.url} {'refused the token' if self.token else 'needs a token'}. Give the "
+                "server's token with --token-file, TRAINSTAT_TOKEN_FILE or TRAINSTAT_TOKEN."
+            )
+        if code != 200:
+            raise NoAnswer(
+                f"{self.url}{path} answered with HTTP status {code}. Another program, or an "
+                "older trainstat, may have the port."
+            )
+        return body
 
     def _advice(self, error: Exception) -> str:
         if isinstance(error, ssl.SSLCertVerificationError):
@@ -120,6 +125,7 @@ def _complete(url: str, own: config.Endpoint) -> str:
     return f"{parts.scheme}://{parts.netloc}{port}{path}"
 
 
+@cache  # loading the system's certificates takes tens of milliseconds
 def _trust(ca_cert: str | None, own_cert: str | None, *, check_name: bool) -> ssl.SSLContext:
     """This machine's own server is known by its certificate, which seldom names 127.0.0.1."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -1,0 +1,1 @@
+"""One job on many machines: asking its sources, and judging their answers together."""

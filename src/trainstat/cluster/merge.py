@@ -1,0 +1,142 @@
+"""From the machines' reports to one status. No clock is compared with another's, only ages."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean, median
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from trainstat.cluster import charts
+from trainstat.diagnosis.job import Job, in_order
+from trainstat.diagnosis.judge import judge, kept
+from trainstat.model.facts import Facts, shifted
+from trainstat.model.finding import Finding, gravest_first
+from trainstat.model.report import Moment, Part, Report
+from trainstat.model.status import Rank, Run, Source, Status
+from trainstat.outputs.status import document, verdicts
+from trainstat.outputs.status.figures import over
+
+_SETTLING_SECONDS = 15.0  # after an attempt's end, in which a machine that starts still joins it
+_NOT_NOW = dict.fromkeys(("phase", "phases", "device", "step_seconds", "cpu_cores"))
+_NOT_NOW |= dict.fromkeys(("steps_per_second", "samples_per_second"))
+
+
+class Answer(Struct, frozen=True):
+    source: str
+    report: Report | None = None
+    made: float = 0.0  # when that was, by our clock
+    problem: str | None = None  # with a report: it is too old to say what its live ranks do now
+
+
+class _Part(Struct):
+    """By our clock."""
+
+    run: Run
+    ranks: list[Facts]  # those whose present state is known
+    before: list[Facts]  # when all of them last ran, as if that were now
+    end: float
+
+
+def merge(answers: Sequence[Answer], now: float) -> Status:
+    parts = [*_distinct(answers, now)]
+    runs = [_judged(attempt, now) for attempt in reversed(_attempts(parts))]
+    sources = tuple(Source(answer.source, answer.problem) for answer in answers)
+    return replace(document.of(runs, now, {}), sources=sources)
+
+
+def _distinct(answers: Sequence[Answer], now: float) -> Iterable[_Part]:
+    """A machine may have answered twice, under two names or through a record too."""
+    found = [(a, part) for a in answers if a.report for part in a.report.parts if part.run.ranks]
+    hosts, seen = {rank.host for _, part in found for rank in part.run.ranks}, set[object]()
+    for answer, part in sorted(found, key=lambda pair: pair[0].problem is not None):
+        own = {(part.run.name, r.rank, r.host, r.pid, r.started) for r in part.run.ranks}
+        if not own <= seen:
+            seen |= own
+            yield _by_our_clock(answer, part, now, "" if len(hosts) > 1 else answer.source)
+
+
+def _by_our_clock(answer: Answer, part: Part, now: float, machine: str) -> _Part:
+    assert answer.report
+    ahead = answer.made - answer.report.time
+
+    def as_of_now(moment: Moment) -> list[Facts]:
+        """A rank that reported when its machine was asked is not silent by the answer's age."""
+        ranks, age = (shifted(r, ahead) for r in moment.ranks), now - moment.time - ahead
+        return [
+            replace(r, machine=machine, heartbeat=r.heartbeat + age * (not r.ending)) for r in ranks
+        ]
+
+    ranks = as_of_now(part.latest)
+    before = as_of_now(part.before_end) if part.before_end else ranks
+    is_live = any(rank.ending is None for rank in ranks)
+    run = replace(
+        part.run,
+        started=part.run.started + ahead,
+        ranks=tuple(_shifted(rank, ahead) for rank in part.run.ranks),
+        chart_times=tuple(time + ahead for time in part.run.chart_times),
+    )
+    if not is_live:
+        return _Part(run, ranks, before, max(rank.ended for rank in ranks))
+    if answer.problem is None:
+        return _Part(run, ranks, before, float("inf"))
+    shown = tuple(rank if rank.end else replace(rank, loops=(), **_NOT_NOW) for rank in run.ranks)
+    run = replace(run, state="unknown", ranks=shown)
+    return _Part(run, [rank for rank in ranks if rank.ending], before, answer.made)
+
+
+def _shifted(rank: Rank, by: float) -> Rank:
+    times = {name: getattr(rank, name) for name in ("started", "heartbeat", "last_progress")}
+    return replace(rank, **{name: time + by for name, time in times.items() if time is not None})
+
+
+def _attempts(parts: list[_Part]) -> list[list[_Part]]:
+    """The earliest first. Parts of one name belong together if they overlap and share no rank."""
+    attempts: list[list[_Part]] = []
+    latest: dict[str, tuple[list[_Part], set[str], float]] = {}
+    for part in sorted(parts, key=lambda part: part.run.started):
+        labels = {rank.rank for rank in part.run.ranks}
+        members, taken, end = latest.get(part.run.name, ([], set(), -float("inf")))
+        if not labels.isdisjoint(taken) or part.run.started > end + _SETTLING_SECONDS:
+            members, taken, end = [], set(), part.end
+            attempts.append(members)
+        members.append(part)
+        taken |= labels
+        latest[part.run.name] = members, taken, max(end, part.end)
+    return attempts
+
+
+def _judged(parts: list[_Part], now: float) -> Run:
+    name = parts[0].run.name
+    job = Job(name, (rank for part in parts for rank in part.ranks), now)
+    findings: list[Finding] = judge(job)
+    if job.is_ending:
+        earlier = judge(Job(name, (rank for part in parts for rank in part.before), now))
+        findings += kept(job, findings, earlier)
+    return verdicts.apply(_joined([part.run for part in parts]), job, gravest_first(findings))
+
+
+def _joined(runs: list[Run]) -> Run:
+    """While some machines run, the rates are theirs."""
+    lead = max(runs, key=lambda run: run.step or 0)
+    known = [run for run in runs if run.state != "unknown"]
+    counted = [run for run in known if run.state == "running"] or known
+    ranks = sorted((rank for run in runs for rank in run.ranks), key=lambda r: in_order(r.rank))
+    losses = [run.loss for run in runs if run.loss is not None for _ in run.ranks]
+    has_nan = any(x.value is None and x.key == "loss" for rank in ranks for x in rank.scalars)
+    times, lines = charts.joined(counted or runs)
+    return replace(
+        lead,
+        id=runs[0].id,
+        world_size=max(filter(None, (run.world_size for run in runs)), default=None),
+        started=runs[0].started,
+        seconds_left=lead.seconds_left if lead in counted else None,
+        steps_per_second=over(median, (run.steps_per_second for run in counted)),
+        samples_per_second=over(sum, (run.samples_per_second for run in counted)),
+        tokens_per_second=over(sum, (run.tokens_per_second for run in counted)),
+        loss=None if has_nan else over(fmean, losses),
+        phases=verdicts.mean_phases(rank for run in counted for rank in run.ranks),
+        goodput=over(min, (run.goodput for run in runs)),
+        ranks=tuple(ranks),
+        chart_times=times,
+        charts=lines,
+    )

@@ -1,0 +1,92 @@
+"""The facts that ranks export, read back from Prometheus. They hold no stack and no message."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+from msgspec import Struct
+
+from trainstat import catalog as c
+from trainstat.cluster.client import Client, NoAnswer
+from trainstat.cluster.merge import Answer
+from trainstat.cluster.sampled import Sampled
+from trainstat.diagnosis import words
+from trainstat.model import report
+from trainstat.model.report import Moment, Part, Report
+from trainstat.runtime import clock
+
+STALE_SECONDS = 150.0  # two scrapes of a minute, and a little
+_KEPT = "10m"  # for so long an ended rank is still seen
+# These come and go, so each counts only if it is as new as the rank's latest report.
+_DATED = (c.SILENCE, c.STALL, c.PATIENCE, c.WORK_MARGIN, c.SYMPTOM, c.RANK_EXIT_INFO)
+_LASTING = (
+    *(c.RANK_HEARTBEAT, c.RANK_INFO, c.RANK_STATE, c.RANK_START, c.RANK_PID, c.RANK_EXIT_TIME),
+    *(c.RANK_EXIT_BY_PEER, c.RANK_EXIT_PHASE, c.RANK_MEMORY, c.RANK_MEMORY_LIMIT, c.GLOBAL_STEP),
+    *(c.WORK, c.BEST_WORK, c.OWN_WORK, c.SYMPTOM_SECONDS, c.SYMPTOM_USUAL, c.SCALAR),
+    *(c.COLLECTIVE_SEQUENCE, c.SAMPLE_RATE, c.BATCH_RATE, c.RANKS_PER_SAMPLE),
+)
+
+
+class _Row(Struct):
+    metric: dict[str, str]
+    value: tuple[float, str] | None = None
+    values: list[tuple[float, str]] = []
+
+
+def ask(client: Client) -> list[Answer]:
+    """One answer for each target, or rank that pushes."""
+    # Both queries are of one moment, so that they see the same scrapes.
+    time = float(_query(client, {"query": "time()"})[1])
+    ahead = clock.wall() - time
+    ranks = _ranks(client, time)
+    if not ranks:
+        problem = f"{client.url} has no facts of any rank. Its servers may need a newer trainstat"
+        return [Answer(client.url, problem=problem)]
+    spaces: defaultdict[str, set[str]] = defaultdict(set)
+    targets: defaultdict[tuple[str, str, str], list[Sampled]] = defaultdict(list)
+    for rank in ranks:
+        spaces[rank.run].add(rank.namespace)
+        targets[rank.instance, rank.namespace, rank.run].append(rank)
+    answers = []
+    for (instance, namespace, run), own in targets.items():
+        name, last = f"{namespace}/{run}" if len(spaces[run]) > 1 else run, own[0]
+        moment = Moment(last.asked, tuple(rank.facts(last.asked) for rank in own))
+        part = Part(Sampled.run_of(name, own), moment)
+        is_stale = time - last.time > STALE_SECONDS and part.run.state == "running"
+        stale = f"{instance} last reached Prometheus {words.duration(time - last.time)} ago"
+        made = Report(report.VERSION, last.asked, (part,))
+        answers.append(Answer(instance, made, last.time + ahead, stale if is_stale else None))
+    return answers
+
+
+def _ranks(client: Client, time: float) -> list[Sampled]:
+    """Of a rank that has moved, or is both scraped and pushed, the latest. The latest first."""
+    copies: dict[tuple[str, ...], Sampled] = {}
+    for row, is_dated in _rows(client, time):
+        labels, (at, text) = row.metric, row.value or row.values[-1]
+        who = tuple(labels.get(key, "") for key in ("namespace", "run", "rank", "instance"))
+        if who not in copies:
+            copies[who] = Sampled(*who)
+        copies[who].add(labels, float(text), at if is_dated else None)
+    ranks = sorted((each for each in copies.values() if each.is_complete), key=lambda x: x.time)
+    return [*{(x.namespace, x.run, x.rank): x for x in ranks}.values()][::-1]
+
+
+def _rows(client: Client, time: float) -> Iterator[tuple[_Row, bool]]:
+    for metrics, form in ((_DATED, "{}"), (_LASTING, "last_over_time({})")):
+        selector = f'{{__name__=~"{"|".join(metric.name for metric in metrics)}"}}[{_KEPT}]'
+        found = _query(client, {"query": form.format(selector), "time": str(time)})
+        yield from ((row, metrics is _DATED) for row in msgspec.convert(found, list[_Row]))
+
+
+def _query(client: Client, parameters: dict[str, str]) -> Any:
+    code, body = client.get(f"/api/v1/query?{urlencode(parameters)}")
+    try:
+        document = msgspec.json.decode(body)
+        if code != 200:
+            raise NoAnswer(f"{client.url} refused a query: {document['error']}")
+        return document["data"]["result"]
+    except (ValueError, TypeError, KeyError):
+        raise NoAnswer(f"{client.url} did not answer as Prometheus does (HTTP {code})") from None

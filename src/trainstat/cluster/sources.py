@@ -1,0 +1,92 @@
+"""Asks all of a job's sources side by side."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from trainstat.cluster import hostlist, prometheus, record
+from trainstat.cluster.client import TIMEOUT_SECONDS, Client, NoAnswer
+from trainstat.cluster.merge import Answer, merge
+from trainstat.model.status import Status
+from trainstat.runtime import clock
+
+_AT_ONCE = 256
+
+
+class Sources:
+    """`named` are URLs, hosts, lists of hosts and record directories."""
+
+    def __init__(self, named: Sequence[str], token_file: str | None, ca_cert: str | None) -> None:
+        self._asks: dict[str, Callable[[], list[Answer]]] = {}
+        self._ca_cert, self.servers = ca_cert, dict[str, Client]()
+        for each in named:
+            if "://" not in each and _is_record(each):
+                self._asks[each] = partial(record.read, Path(each))
+            else:
+                for host in hostlist.expand(each) or [each]:
+                    self._add(Client(host, token_file, ca_cert))
+
+    @property
+    def name(self) -> str:
+        first, *more = self._asks
+        return f"{first} and {len(more)} more" if more else first
+
+    @property
+    def lone_server(self) -> Client | None:
+        return next(iter(self.servers.values()), None) if len(self._asks) == 1 else None
+
+    def add_prometheus(self, url: str, token_file: str | None) -> None:
+        """It gets a token only from this file, since the variables' is for trainstat's servers."""
+        client = Client(url if "://" in url else f"http://{url}", token_file, self._ca_cert)
+        client.token = client.token if token_file else None
+        self._asks[client.url] = partial(prometheus.ask, client)
+
+    def add_own(self, token_file: str | None) -> None:
+        """This machine's server, and in a Slurm allocation those of its other nodes."""
+        nodes = hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
+        here = {os.environ.get("SLURMD_NODENAME"), socket.gethostname().partition(".")[0]}
+        if not nodes or not here.isdisjoint(nodes):
+            self._add(Client(None, token_file, self._ca_cert))
+        for node in nodes:
+            if node not in here:
+                client = Client(node, token_file, self._ca_cert)
+                client.token, client.is_named = None, False
+                self._add(client)
+
+    def status(self) -> Status:
+        """One that takes too long is left to its thread."""
+        deadline, answers = time.monotonic() + TIMEOUT_SECONDS + 1, dict[str, list[Answer]]()
+        queue = iter([*self._asks.items()])
+
+        def work() -> None:
+            for name, ask in queue:
+                try:
+                    answers[name] = ask()
+                except NoAnswer as error:
+                    answers[name] = [Answer(name, problem=str(error))]
+
+        count = min(len(self._asks), _AT_ONCE)
+        workers = [threading.Thread(target=work, daemon=True) for _ in range(count)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join(max(deadline - time.monotonic(), 0))
+        late = {
+            name: [Answer(name, problem=f"{name} did not answer in time")] for name in self._asks
+        }
+        return merge([each for some in (late | answers).values() for each in some], clock.wall())
+
+    def _add(self, client: Client) -> None:
+        self.servers[client.url] = client
+        self._asks[client.url] = lambda: [Answer(client.url, client.report(), clock.wall())]
+
+
+def _is_record(name: str) -> bool:
+    """A folder that merely has a host's name, as one of its logs may, is none."""
+    is_page = name.endswith(("/status.json", "/metrics")) or ":" in name.partition("/")[0]
+    is_path = name.startswith((".", "/")) or ("/" in name.rstrip("/") and not is_page)
+    return is_path or any(Path(name).glob("*.report.json"))
