@@ -12,15 +12,19 @@ from pathlib import Path
 
 from benchmarks.harness import Row, resident_mib, show
 from tests.deploy.programs import target
-from tests.deploy.rules import GROUPS, RULES
+from tests.deploy.rules import GROUPS as ALL_GROUPS
 from tests.support import servers, wait_for
 from trainstat import catalog
+from trainstat.model.facts import BLOCKED, OWN, Facts, Patience, Stall, Work
+from trainstat.outputs import fact_series
 
+GROUPS = ALL_GROUPS[:-1]  # those that alert
 RANKS = int(os.environ.get("BENCH_RANKS", "10240"))
 TARGETS, INTERVAL, CULPRIT = 64, 15, 7
 HISTORY, CATCH_UP = 30 * 60, 16  # seconds of history, and the most intervals in one scrape
-SHARES = {"data": 0.03, "forward": 0.3, "backward": 0.5, "optimizer": 0.05, "other": 0.02}
-SHARES |= {"communication": 0.1, "startup": 0, "checkpoint": 0, "evaluation": 0, "compile": 0}
+STEP = {"data": 0.015, "forward": 0.15, "backward": 0.25, "optimizer": 0.025, "other": 0.01}
+STEP |= {"communication": 0.05}
+PATIENCE = Patience(40, 40, 45)
 
 
 def metrics(born: float, now: float, moved: float, stuck_in: str) -> Iterator[tuple[str, float]]:
@@ -29,8 +33,6 @@ def metrics(born: float, now: float, moved: float, stuck_in: str) -> Iterator[tu
     yield from {
         "rank_heartbeat_timestamp_seconds{WHO}": now,
         "rank_start_timestamp_seconds{WHO}": born,
-        "rank_last_progress_timestamp_seconds{WHO}": moved,
-        "rank_pending_collectives{WHO}": stuck_in == "communication" and not moving,
         'rank_info{WHO,host="HOST"}': 1,
         "rank_pid{WHO}": 4242,
         "rank_memory_bytes{WHO}": 2**33,
@@ -43,29 +45,24 @@ def metrics(born: float, now: float, moved: float, stuck_in: str) -> Iterator[tu
         'gc_pause_seconds_count{WHO,name="python"}': worked,
         'gc_pause_seconds_sum{WHO,name="python"}': 0.001 * worked,
         'training_active{WHO,name="train"}': 1,
+        'training_global_step{WHO,name="train"}': 2 * worked,
         'training_last_step_timestamp_seconds{WHO,name="train"}': moved,
         'training_samples_per_second{WHO,name="train"}': 64 * moving,
         'training_batches_per_second{WHO,name="train"}': 2 * moving,
-        'training_data_wait_seconds_total{WHO,name="train"}': SHARES["data"] * worked,
-        'training_device_data_wait_seconds_total{WHO,name="train"}': SHARES["data"] * worked,
-        "rank_device_last_progress_timestamp_seconds{WHO}": moved,
-        'training_step_duration_seconds_count{WHO,name="train"}': 2 * worked,
-        'training_step_duration_seconds_sum{WHO,name="train"}': worked,
-        'training_forward_duration_seconds_count{WHO,name="train"}': 2 * worked,
-        'training_forward_duration_seconds_sum{WHO,name="train"}': SHARES["forward"] * worked,
         'training_collective_sequence{WHO,name="default"}': 20 * worked,
         'training_nonfinite_total{WHO,name="train",key="loss"}': 0,
+        'training_scalar{WHO,name="train",key="loss"}': 1,
     }.items()
     for state in ("running", "finished", "died"):
         yield f'rank_state{{WHO,state="{state}"}}', state == "running"
     for kind in catalog.ERROR_KINDS:
         yield f'exporter_errors_total{{WHO,kind="{kind}"}}', 0
-    for phase, share in SHARES.items():
-        seconds = share * worked + (now - moved) * (phase == stuck_in)
-        yield f'rank_phase_seconds_total{{WHO,phase="{phase}"}}', seconds
-        yield f'rank_device_seconds_total{{WHO,phase="{phase}"}}', seconds
-    for phase in ("forward", "backward", "optimizer"):
-        yield f'rank_device_phase_seconds{{WHO,phase="{phase}"}}', SHARES[phase] / 2
+    stall = Stall(moved, now, stuck_in, BLOCKED if stuck_in == "communication" else OWN)
+    work = Work(now - 33, STEP, 0.45, 0.45, 0.075)
+    facts = Facts("", "", now, stall, PATIENCE, loop="train", work=work)
+    for metric, labels, value in fact_series.of_rank("", facts, now):
+        own = "".join(f',{key}="{text}"' for key, text in labels.items() if text)
+        yield f"{metric.name.removeprefix('trainstat_')}{{WHO{own}}}", value
 
 
 class Run:
@@ -80,8 +77,6 @@ class Run:
     def _template(self, now: int, stuck_in: str) -> bytes:
         values = metrics(self.born, now, min(now, self.hangs_at), stuck_in)
         lines = [f"trainstat_{series} {float(value)} {now}000\n" for series, value in values]
-        if now < self.began:  # the rules did not run then, and this is their costliest window
-            lines.append(f'trainstat:pool_miss_ratio:rate2m{{WHO,name="cuda:0"}} 4e-4 {now}000\n')
         return "".join(lines).encode()
 
     def page(self, index: int) -> bytes:
@@ -117,7 +112,8 @@ def rows(folder: Path) -> Iterator[Row]:
 
     with ExitStack() as stack:
         ports = [stack.enter_context(target(lambda i=i: run.page(i))) for i in range(TARGETS)]
-        options = {"interval": f"{INTERVAL}s", "rule_files": [str(RULES)]}
+        (file := folder / "rules.yml").write_text(json.dumps({"groups": GROUPS}))
+        options = {"interval": f"{INTERVAL}s", "rule_files": [str(file)]}
         server = stack.enter_context(servers.prometheus(folder, ports, **options))
         live = "trainstat:rank_live:count"
         wait_for(lambda: server.value(live) == RANKS, 1800, interval=5)
@@ -138,17 +134,20 @@ def rows(folder: Path) -> Iterator[Row]:
     work = f"{RANKS:,} ranks in Prometheus, relabelled, with the rules"
     yield Row(work, f"{series:,} series", result=f"{memory:,.0f} MiB, {busy:.1%} of a core")
     medians = {name: statistics.median(times.values()) for name, times in passes.items()}
-    for group in GROUPS:
-        name, budget = group["name"], int(group["interval"][:-1]) / 3
+    intervals = {g["name"]: int(g["interval"][:-1]) for g in GROUPS}
+    for name in intervals:
+        budget = intervals[name] / 3
         worst = f"slowest {show(max(passes[name].values()))}"
         met = medians[name] < budget
         yield Row(f"A pass over `{name}`", show(medians[name]), "", worst, show(budget), met)
-    share = sum(medians[group["name"]] / int(group["interval"][:-1]) for group in GROUPS)
+    share = sum(medians[name] / intervals[name] for name in intervals)
     total = show(sum(medians.values()))
     yield Row(
-        "All groups, one after another", total, "", f"{share:.0%} of the time", "33%", share < 1 / 3
+        "The alerting groups in turn", total, "", f"{share:.0%} of the time", "20%", share < 0.2
     )
-    seconds, name = max((statistics.median(times.values()), name) for name, times in rules.items())
+    slowest = sorted((statistics.median(times.values()), name) for name, times in rules.items())
+    seconds, name = slowest[-1]
+    print(*slowest[-25:], sep="\n")  # DEBUG
     yield Row(f"The slowest rule, `{name}`", show(seconds))
     alone = alerts == [("TrainstatRankHung", str(CULPRIT), "backward")]
     result = f"{len(alerts)} alert(s)"

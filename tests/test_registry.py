@@ -34,8 +34,9 @@ def test_no_sequence_lowers_a_counter_or_breaks_a_scrape(rounds):
     for actions in rounds:
         for item, name in actions:
             (registry.step if isinstance(item, int) else registry.record)(item, name=name)
-        scrape = Scrape(render(reporter.snapshot().series(), "")[0].decode())
-        strict = render(reporter.snapshot().series(), "application/openmetrics-text; version=1.0.0")[0]
+        series = [*reporter.snapshot().series()]
+        scrape = Scrape(render(series, "")[0].decode())
+        strict = render(series, "application/openmetrics-text; version=1.0.0")[0]
         assert list(text_string_to_metric_families(strict.decode()))
         assert all(map(math.isfinite, scrape.series.values()))
         assert all(scrape.series[series] >= before for series, before in totals.items())

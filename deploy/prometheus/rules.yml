@@ -184,37 +184,9 @@ groups:
             {{ $value | humanizePercentage }} of its time waiting for batches.
           runbook_url: docs/runbooks.md#trainstatdatastarved
 
-      # Bytes an hour.
-      - record: trainstat:_leak
-        expr: |
-          3600 * max without (cause, sure) (last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
-          * ignoring (host, world_size, version) group_left (host) trainstat_rank_info
-
-      # A run's ranks on one host, or in one pod, are taken to share their limit, unless together they are already over it.
-      - alert: TrainstatHostMemoryFilling
-        expr: |
-          trainstat:_leak > ignoring (host) group_left () (trainstat_rank_memory_limit_bytes - trainstat_rank_memory_bytes)
-          or trainstat:_leak and on (namespace, run, host, pod)
-            sum by (namespace, run, host, pod) (trainstat:_leak) > (
-              max by (namespace, run, host, pod) (0 * trainstat:_leak + ignoring (host) group_left () trainstat_rank_memory_limit_bytes)
-              - sum by (namespace, run, host, pod) (
-                trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) (
-                  trainstat_rank_info and on (namespace, run, host, pod) trainstat:_leak and ignoring (host, world_size, version) trainstat:_reported
-                )
-              ) > 0
-            )
-        for: 20m
-        labels:
-          severity: warning
-        annotations:
-          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is filling the memory of {{ $labels.host }}
-          description: >-
-            Rank {{ $labels.rank }} of run {{ $labels.run }} gains {{ $value | humanize1024 }}B an hour.
-            At this pace, it and the run's other ranks on {{ $labels.host }} reach their limit within an hour.
-          runbook_url: docs/runbooks.md#trainstathostmemoryfilling
-
-      # ---- Stragglers ----
-
+  - name: trainstat-stragglers
+    interval: 30s
+    rules:
       # A rank's own work in a step, on the high side. That of a pipeline's stage is in units of its own best.
       - record: trainstat:_pace
         expr: |
@@ -237,38 +209,40 @@ groups:
             >= trainstat_rank_straggler_margin_seconds
           )
 
-      # By phase, the work of ranks that were slow in each stretch, and for which another rank waits.
+      - record: trainstat:_margin
+        expr: trainstat_rank_straggler_margin_seconds and trainstat:_due
+
+      # The phases of the ranks in such a rank's run.
+      - record: trainstat:_work
+        expr: trainstat_rank_work_seconds and on (namespace, run) trainstat:_due and ignoring (phase) trainstat:_pace
+
+      # Those of the ranks that were slow in each stretch, and for which another rank waits.
       - record: trainstat:_slow
         expr: |
-          trainstat_rank_work_seconds{phase!="communication"}
+          trainstat:_work{phase!="communication"}
           and ignoring (phase) (
-            trainstat_rank_own_work_seconds{of="usual"} - ignoring (of) trainstat:_due >= trainstat_rank_straggler_margin_seconds
-            and trainstat_rank_own_work_seconds{of="least"} - ignoring (of) trainstat:_due >= 2 / 3 * trainstat_rank_straggler_margin_seconds
+            trainstat_rank_own_work_seconds{of="usual"} - ignoring (of) trainstat:_due >= trainstat:_margin
+            and trainstat_rank_own_work_seconds{of="least"} - ignoring (of) trainstat:_due >= 2 / 3 * trainstat:_margin
             and ignoring (phase) (
-              max by (namespace, run) (trainstat_rank_work_seconds{phase="communication"} and ignoring (phase) trainstat:_pace)
-              - on (namespace, run) group_right () trainstat_rank_work_seconds{phase="communication"}
-            ) >= ignoring (phase) 1 / 2 * trainstat_rank_straggler_margin_seconds
+              max by (namespace, run) (trainstat:_work{phase="communication"})
+              - on (namespace, run) group_right () trainstat:_work{phase="communication"}
+            ) >= ignoring (phase) 1 / 2 * trainstat:_margin
           )
-
-      - record: trainstat:_peers_work
-        expr: |
-          trainstat_rank_work_seconds and on (namespace, run) trainstat:_slow and ignoring (phase) trainstat:_pace
 
       # The phase in which each loses most, and how much.
       - record: trainstat:_straggler
         expr: |
           topk without (phase) (1,
             trainstat:_slow - trainstat_rank_best_work_seconds * on (namespace, run) group_left () trainstat:_pace:of_peers
-            or trainstat:_slow - on (namespace, run, phase) group_left () quantile by (namespace, run, phase) (0.25, trainstat:_peers_work)
-              and on (namespace, run, phase) 2 * count by (namespace, run, phase) (trainstat:_peers_work)
-                > on (namespace, run) group_left () count by (namespace, run) (trainstat:_pace)
+            or trainstat:_slow - on (namespace, run, phase) group_left () quantile by (namespace, run, phase) (0.25, trainstat:_work)
+              and on (namespace, run, phase) 2 * count by (namespace, run, phase) (trainstat:_work)
+                > on (namespace, run) group_left () count by (namespace, run) (trainstat:_work{phase="communication"})
             or trainstat:_slow
           )
 
       - alert: TrainstatComputeStraggler
         expr: |
           trainstat:_straggler{phase!="data"}
-        for: 30s
         keep_firing_for: 2m
         labels:
           severity: warning
@@ -287,7 +261,6 @@ groups:
             trainstat:_symptom{cause="input_bound", sure="true"} and trainstat:_symptom offset 2m
             unless on (namespace, run) last_over_time(trainstat:_starved[2m])
           )
-        for: 30s
         keep_firing_for: 2m
         labels:
           severity: warning
@@ -329,10 +302,12 @@ groups:
       - record: trainstat:rank_live:count
         expr: count by (namespace, run) (trainstat:rank_live)
 
-      # By how much a rank's clock is behind Prometheus's.
+      # By how many seconds a rank's clock is behind Prometheus's, if any.
       - record: trainstat:_clock_lag
         expr: |
-          timestamp(trainstat_rank_silence_seconds) - trainstat_rank_silence_seconds - trainstat_rank_heartbeat_timestamp_seconds
+          round(
+            timestamp(trainstat_rank_silence_seconds) - trainstat_rank_silence_seconds - trainstat_rank_heartbeat_timestamp_seconds
+          ) != 0
 
       # ---- Endings ----
 
@@ -435,8 +410,8 @@ groups:
         expr: |
           topk by (namespace, run, rank) (1,
             trainstat:rank_heartbeat_timestamp_seconds:last30m unless trainstat:rank_duplicate
+            unless on (namespace, run, rank) trainstat:rank_live
           )
-          unless on (namespace, run, rank) trainstat:rank_live
           and ignoring (state) last_over_time(trainstat_rank_state{state="running"}[30m]) == 1
           unless trainstat:rank_heartbeat_timestamp_seconds:last30m < on (run, rank) group_left ()
             max by (run, rank) (last_over_time(trainstat_rank_exit_timestamp_seconds[30m])) + 1 * 60
@@ -518,6 +493,10 @@ groups:
             rank {{ $labels.rank }} of run {{ $labels.run }}.
           runbook_url: docs/runbooks.md#trainstatlossnotfinite
 
+  # Warnings that can wait. Most need more history than the page keeps.
+  - name: trainstat-trends
+    interval: 60s
+    rules:
       # Any in the last 10 minutes. The second half finds one from before the first scrape, and holds
       # it after the rank has gone. Not critical: one that ends the rank also sets off TrainstatRankDied.
       - alert: TrainstatOutOfMemory
@@ -556,10 +535,35 @@ groups:
             affected, but some of its metrics may be missing.
           runbook_url: docs/runbooks.md#trainstatexportererrors
 
-  # Slow warnings, which need more history than the page keeps.
-  - name: trainstat-trends
-    interval: 30s
-    rules:
+      # Bytes an hour.
+      - record: trainstat:_leak
+        expr: |
+          3600 * max without (cause, sure) (last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
+          * ignoring (host, world_size, version) group_left (host) trainstat_rank_info
+
+      # A run's ranks on one host, or in one pod, are taken to share their limit, unless together they are already over it.
+      - alert: TrainstatHostMemoryFilling
+        expr: |
+          trainstat:_leak > ignoring (host) group_left () (trainstat_rank_memory_limit_bytes - trainstat_rank_memory_bytes)
+          or trainstat:_leak and on (namespace, run, host, pod)
+            sum by (namespace, run, host, pod) (trainstat:_leak) > (
+              max by (namespace, run, host, pod) (0 * trainstat:_leak + ignoring (host) group_left () trainstat_rank_memory_limit_bytes)
+              - sum by (namespace, run, host, pod) (
+                trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) (
+                  trainstat_rank_info and on (namespace, run, host, pod) trainstat:_leak and ignoring (host, world_size, version) trainstat:_reported
+                )
+              ) > 0
+            )
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is filling the memory of {{ $labels.host }}
+          description: >-
+            Rank {{ $labels.rank }} of run {{ $labels.run }} gains {{ $value | humanize1024 }}B an hour.
+            At this pace, it and the run's other ranks on {{ $labels.host }} reach their limit within an hour.
+          runbook_url: docs/runbooks.md#trainstathostmemoryfilling
+
       # Under 70% hits, at 5 requests a second or more. 15 minutes outlasts a cold start.
       - alert: TrainstatPoolHitRatioLow
         expr: |

@@ -1,6 +1,5 @@
 """A made-up job whose ranks are spread over machines, each with its own history and clock."""
 
-
 import msgspec
 from msgspec.structs import replace
 

@@ -60,6 +60,7 @@ class TwoMachines:
             options = {"stdout": log, "stderr": log, "env": os.environ | variables}
             # An operator's server, which stays after the job and has its machine's clock.
             serve = [sys.executable, "-m", "trainstat", "serve", f"--port={port}"]
+            serve += ["--linger=360"] * index  # the kernel dates its files by the true clock
             self.servers.append(subprocess.Popen(serve, **options))
             self.processes.append(subprocess.Popen(command, **options))
 

@@ -1,4 +1,4 @@
-"""The files in `documents` are those of release 0.2.0, for a job that raised an exception."""
+"""The files in `documents` are from the first code that wrote them, for a job that raised."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from trainstat.model.report import Report
 from trainstat.model.status import Status
 from trainstat.model.summary import Summary
 from trainstat.node.notes import Note
@@ -18,7 +19,7 @@ def leaves(item, path=()):
     return {at: leaf for key, child in children for at, leaf in leaves(child, (*path, key)).items()}
 
 
-@pytest.mark.parametrize("kind", [Note, Status, Summary])
+@pytest.mark.parametrize("kind", [Note, Report, Status, Summary])
 def test_a_document_opens_whole(kind):
     stored = (Path(__file__).with_name("documents") / f"{kind.__name__.lower()}-1.json").read_text()
     opened = json.loads(msgspec.json.encode(msgspec.json.decode(stored, type=kind)))

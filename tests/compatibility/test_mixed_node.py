@@ -55,3 +55,24 @@ def test_either_status_command_reads_the_other_server(jobs, port, released, old_
     jobs.rank(0).run("list(trainstat.track('abc', samples=2)); exporter.flush(20)")
     status = jobs.command("-m", "trainstat", "status", "--json", **client)
     assert [run["name"] for run in json.load(status.process.stdout)["runs"]] == ["job"]
+
+
+STARVED = """
+import time
+def batches():
+    while True:
+        yield time.sleep(0.08)
+trainstat.start()
+for _ in trainstat.track(batches(), samples=1, name="train"):
+    time.sleep(0.02)
+"""
+
+
+@pytest.mark.full
+@pytest.mark.optional
+def test_a_released_rank_behind_a_new_server_is_diagnosed(jobs, port, released):
+    jobs.command("-m", "trainstat", "serve")
+    wait_for(lambda: scrape(port))
+    jobs.script(STARVED, **released)
+    wait_for(lambda: scrape(port).value("finding", cause="input_bound", rank="0"), 180, 1)
+    assert scrape(port).value("rank_symptom", sure="true") == pytest.approx(0.8, abs=0.15)

@@ -180,6 +180,12 @@ class History:
 
         self._judge(checks_of, values)
 
+    def ever_records(self, names):
+        """Assert that each of these recorded series has had a value."""
+        expected = {"eval_time": f"{self.minutes}m", "exp_samples": [{"labels": "{}", "value": 1}]}
+        checks = [{"expr": f"group(count_over_time({name}[1h]))", **expected} for name in names]
+        self._judge(lambda *_: checks, names)
+
     def names(self, named):
         """Assert that all in all, the alerts of each pattern name just these runs and ranks."""
 

@@ -234,7 +234,7 @@ class TestDataWaitStraggler:
     @pytest.mark.parametrize("peers", [1, 7])
     def test_names_the_slow_rank(self, history, peers):
         self.wait(history, [0.02] * peers + [during(20, 45, 0.5, 0.02)])
-        history.fires(self.alert, (20.5, 25, 45, 50), rank=peers, name="train")
+        history.fires(self.alert, (20.4, 25, 45, 50), rank=peers, name="train")
 
     def test_ignores_shared_small_and_brief_waits_and_other_runs(self, history):
         self.wait(history, [0.5, 0.6, 0.7], run="shared")
@@ -264,7 +264,7 @@ class TestComputeStraggler:
     @pytest.mark.parametrize("peers", [1, 7])
     def test_names_the_slow_rank(self, history, peers):
         self.forward(history, [0.1] * peers + [during(20, 35, 0.2, 0.1)])
-        history.fires(self.alert, (20.5, 23, 35, 40), rank=peers, name="train")
+        history.fires(self.alert, (20.4, 23, 35, 40), rank=peers, name="train")
 
     def test_ignores_shared_small_and_brief_slowness_and_other_runs(self, history):
         self.forward(history, [steps(0.1, (20, 0.3))] * 2, run="shared")
@@ -311,11 +311,11 @@ class TestRankDied:
     def test_outlasts_the_dead_ranks_series(self, history):
         history.rank(rank=0)
         history.rank(steps("running", (20, "died")), rank=1, gaps=[(21, GONE)])
-        history.fires(self.alert, (20.5, 21, 29.5, 31), rank=1, severity="critical")
+        history.fires(self.alert, (20.4, 21, 29.5, 31), rank=1, severity="critical")
 
     def test_fires_though_the_rank_is_restarted_at_once(self, history):
         history.rank(during(20, 20.25, "died", "running"))
-        history.fires(self.alert, (20.5, 21, 29, 31))
+        history.fires(self.alert, (20.4, 21, 29, 31))
 
     def test_ignores_a_finished_rank(self, history):
         history.rank(steps("running", (20, "finished")), gaps=[(21, GONE)])

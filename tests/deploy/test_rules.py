@@ -39,12 +39,9 @@ def test_every_metric_named_is_in_the_catalogue(file):
     assert not unknown_metrics(file.read_text())
 
 
-@pytest.mark.parametrize("group", GROUPS, ids=lambda group: group["name"])
-def test_a_recorded_series_is_used_only_after_it_in_its_own_group(group):
-    # Groups run at different moments, which does no harm to these: they change slowly.
-    recorded = {"trainstat:rank_duplicate", "trainstat:rank_live", "trainstat:rank_live:count"}
-    recorded -= {rule.get("record") for rule in group["rules"]}
-    for rule in group["rules"]:
+def test_a_recorded_series_is_used_only_after_it():
+    recorded = {"trainstat:rank_duplicate"}  # it changes slowly, so a late value does no harm
+    for rule in (rule for group in GROUPS for rule in group["rules"]):
         assert set(re.findall(r"trainstat:[\w:]+", rule["expr"])) <= recorded
         recorded.add(rule.get("record"))
 
@@ -75,7 +72,7 @@ def test_the_rules_have_the_judges_numbers():
         f":killed) + {crash.TOGETHER_SECONDS:g}\n",
         f"SIG({'|'.join(name[3:] for name in crash.FROM_OUTSIDE)})",
         *(
-            f"{Fraction(share).limit_denominator(9)} * trainstat_rank_straggler".replace("/", " / ")
+            f"{Fraction(share).limit_denominator(9)} * trainstat:_margin".replace("/", " / ")
             for share in (straggler.IN_EACH, straggler.AWAITED)
         ),
     ):

@@ -128,7 +128,7 @@ def hang_paged(interval):
 
 
 def warned(since):
-    return since + 0.75, lambda interval: since + 1.5 + interval
+    return since + 0.4, lambda interval: since + 1 + interval
 
 
 class TestOrdinaryEvents:

@@ -14,12 +14,12 @@ from trainstat import catalog
 from trainstat.adapters import loop
 from trainstat.model.values import Labelled
 from trainstat.outputs import reporter
-from trainstat.runtime.usage import Usage
 from trainstat.runtime import clock as product_clock
+from trainstat.runtime.usage import Usage
 from trainstat.store.store import DEFAULT, RANK
 
 GOLDEN = Path(__file__).with_name("golden.prom")
-# The rest are facts, which take a history: see tests/cluster/test_prometheus.py.
+# The rest are facts, which take a history: see tests/cluster/test_facts.py.
 _FACTS = ["stall", "patience", "work", "margin", "symptom", "finding", "exit_phase"]
 SNAPSHOT_METRICS = [m for m in catalog.METRICS.values() if not any(x in m.name for x in _FACTS)]
 AWKWARD = 'a "quoted" \\n\nname\r\t\0 with {braces}, é and 🏊'

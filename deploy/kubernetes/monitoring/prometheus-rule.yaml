@@ -149,31 +149,9 @@ spec:
               In loop {{ $labels.name }} of run {{ $labels.run }}, every rank spends at least
               {{ $value | humanizePercentage }} of its time waiting for batches.
             runbook_url: docs/runbooks.md#trainstatdatastarved
-        - record: trainstat:_leak
-          expr: |
-            3600 * max without (cause, sure) (last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
-            * ignoring (host, world_size, version) group_left (host) trainstat_rank_info
-        - alert: TrainstatHostMemoryFilling
-          expr: |
-            trainstat:_leak > ignoring (host) group_left () (trainstat_rank_memory_limit_bytes - trainstat_rank_memory_bytes)
-            or trainstat:_leak and on (namespace, run, host, pod)
-              sum by (namespace, run, host, pod) (trainstat:_leak) > (
-                max by (namespace, run, host, pod) (0 * trainstat:_leak + ignoring (host) group_left () trainstat_rank_memory_limit_bytes)
-                - sum by (namespace, run, host, pod) (
-                  trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) (
-                    trainstat_rank_info and on (namespace, run, host, pod) trainstat:_leak and ignoring (host, world_size, version) trainstat:_reported
-                  )
-                ) > 0
-              )
-          for: 20m
-          labels:
-            severity: warning
-          annotations:
-            summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is filling the memory of {{ $labels.host }}
-            description: >-
-              Rank {{ $labels.rank }} of run {{ $labels.run }} gains {{ $value | humanize1024 }}B an hour.
-              At this pace, it and the run's other ranks on {{ $labels.host }} reach their limit within an hour.
-            runbook_url: docs/runbooks.md#trainstathostmemoryfilling
+    - name: trainstat-stragglers
+      interval: 30s
+      rules:
         - record: trainstat:_pace
           expr: |
             (trainstat_rank_own_work_seconds{of="high"} / ignoring (of) sum without (phase) (trainstat_rank_best_work_seconds)
@@ -190,33 +168,33 @@ spec:
               * (sum without (phase) (trainstat_rank_best_work_seconds) or sgn(trainstat:_pace))
               >= trainstat_rank_straggler_margin_seconds
             )
+        - record: trainstat:_margin
+          expr: trainstat_rank_straggler_margin_seconds and trainstat:_due
+        - record: trainstat:_work
+          expr: trainstat_rank_work_seconds and on (namespace, run) trainstat:_due and ignoring (phase) trainstat:_pace
         - record: trainstat:_slow
           expr: |
-            trainstat_rank_work_seconds{phase!="communication"}
+            trainstat:_work{phase!="communication"}
             and ignoring (phase) (
-              trainstat_rank_own_work_seconds{of="usual"} - ignoring (of) trainstat:_due >= trainstat_rank_straggler_margin_seconds
-              and trainstat_rank_own_work_seconds{of="least"} - ignoring (of) trainstat:_due >= 2 / 3 * trainstat_rank_straggler_margin_seconds
+              trainstat_rank_own_work_seconds{of="usual"} - ignoring (of) trainstat:_due >= trainstat:_margin
+              and trainstat_rank_own_work_seconds{of="least"} - ignoring (of) trainstat:_due >= 2 / 3 * trainstat:_margin
               and ignoring (phase) (
-                max by (namespace, run) (trainstat_rank_work_seconds{phase="communication"} and ignoring (phase) trainstat:_pace)
-                - on (namespace, run) group_right () trainstat_rank_work_seconds{phase="communication"}
-              ) >= ignoring (phase) 1 / 2 * trainstat_rank_straggler_margin_seconds
+                max by (namespace, run) (trainstat:_work{phase="communication"})
+                - on (namespace, run) group_right () trainstat:_work{phase="communication"}
+              ) >= ignoring (phase) 1 / 2 * trainstat:_margin
             )
-        - record: trainstat:_peers_work
-          expr: |
-            trainstat_rank_work_seconds and on (namespace, run) trainstat:_slow and ignoring (phase) trainstat:_pace
         - record: trainstat:_straggler
           expr: |
             topk without (phase) (1,
               trainstat:_slow - trainstat_rank_best_work_seconds * on (namespace, run) group_left () trainstat:_pace:of_peers
-              or trainstat:_slow - on (namespace, run, phase) group_left () quantile by (namespace, run, phase) (0.25, trainstat:_peers_work)
-                and on (namespace, run, phase) 2 * count by (namespace, run, phase) (trainstat:_peers_work)
-                  > on (namespace, run) group_left () count by (namespace, run) (trainstat:_pace)
+              or trainstat:_slow - on (namespace, run, phase) group_left () quantile by (namespace, run, phase) (0.25, trainstat:_work)
+                and on (namespace, run, phase) 2 * count by (namespace, run, phase) (trainstat:_work)
+                  > on (namespace, run) group_left () count by (namespace, run) (trainstat:_work{phase="communication"})
               or trainstat:_slow
             )
         - alert: TrainstatComputeStraggler
           expr: |
             trainstat:_straggler{phase!="data"}
-          for: 30s
           keep_firing_for: 2m
           labels:
             severity: warning
@@ -233,7 +211,6 @@ spec:
               trainstat:_symptom{cause="input_bound", sure="true"} and trainstat:_symptom offset 2m
               unless on (namespace, run) last_over_time(trainstat:_starved[2m])
             )
-          for: 30s
           keep_firing_for: 2m
           labels:
             severity: warning
@@ -265,7 +242,9 @@ spec:
           expr: count by (namespace, run) (trainstat:rank_live)
         - record: trainstat:_clock_lag
           expr: |
-            timestamp(trainstat_rank_silence_seconds) - trainstat_rank_silence_seconds - trainstat_rank_heartbeat_timestamp_seconds
+            round(
+              timestamp(trainstat_rank_silence_seconds) - trainstat_rank_silence_seconds - trainstat_rank_heartbeat_timestamp_seconds
+            ) != 0
         - record: trainstat:rank_exit_timestamp_seconds:own
           expr: |
             last_over_time(trainstat_rank_exit_info{reason!="completed"}[1m])
@@ -342,8 +321,8 @@ spec:
           expr: |
             topk by (namespace, run, rank) (1,
               trainstat:rank_heartbeat_timestamp_seconds:last30m unless trainstat:rank_duplicate
+              unless on (namespace, run, rank) trainstat:rank_live
             )
-            unless on (namespace, run, rank) trainstat:rank_live
             and ignoring (state) last_over_time(trainstat_rank_state{state="running"}[30m]) == 1
             unless trainstat:rank_heartbeat_timestamp_seconds:last30m < on (run, rank) group_left ()
               max by (run, rank) (last_over_time(trainstat_rank_exit_timestamp_seconds[30m])) + 1 * 60
@@ -414,6 +393,9 @@ spec:
               In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
               rank {{ $labels.rank }} of run {{ $labels.run }}.
             runbook_url: docs/runbooks.md#trainstatlossnotfinite
+    - name: trainstat-trends
+      interval: 60s
+      rules:
         - alert: TrainstatOutOfMemory
           expr: |
             (increase(trainstat_pool_out_of_memory_errors_total[10m]) > 0
@@ -445,9 +427,31 @@ spec:
               server{{ end }} had {{ $labels.kind }} errors in the last 10 minutes. Training is not
               affected, but some of its metrics may be missing.
             runbook_url: docs/runbooks.md#trainstatexportererrors
-    - name: trainstat-trends
-      interval: 30s
-      rules:
+        - record: trainstat:_leak
+          expr: |
+            3600 * max without (cause, sure) (last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
+            * ignoring (host, world_size, version) group_left (host) trainstat_rank_info
+        - alert: TrainstatHostMemoryFilling
+          expr: |
+            trainstat:_leak > ignoring (host) group_left () (trainstat_rank_memory_limit_bytes - trainstat_rank_memory_bytes)
+            or trainstat:_leak and on (namespace, run, host, pod)
+              sum by (namespace, run, host, pod) (trainstat:_leak) > (
+                max by (namespace, run, host, pod) (0 * trainstat:_leak + ignoring (host) group_left () trainstat_rank_memory_limit_bytes)
+                - sum by (namespace, run, host, pod) (
+                  trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) (
+                    trainstat_rank_info and on (namespace, run, host, pod) trainstat:_leak and ignoring (host, world_size, version) trainstat:_reported
+                  )
+                ) > 0
+              )
+          for: 20m
+          labels:
+            severity: warning
+          annotations:
+            summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is filling the memory of {{ $labels.host }}
+            description: >-
+              Rank {{ $labels.rank }} of run {{ $labels.run }} gains {{ $value | humanize1024 }}B an hour.
+              At this pace, it and the run's other ranks on {{ $labels.host }} reach their limit within an hour.
+            runbook_url: docs/runbooks.md#trainstathostmemoryfilling
         - alert: TrainstatPoolHitRatioLow
           expr: |
             rate(trainstat_pool_hits_total[5m])

@@ -19,7 +19,7 @@ _Answer = dict[str, Any] | Exception
 
 
 @click.command()
-@click.argument("sources", nargs=-1, metavar="[SOURCE]...")
+@click.argument("url", nargs=-1, metavar="[SOURCE]...")
 @prometheus_option
 @click.option("--watch", is_flag=True, help="Keep showing it, until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="Print /status.json; a line each if watched.")
@@ -37,7 +37,7 @@ _Answer = dict[str, Any] | Exception
     "run, and 4 with findings only in ended runs.",
 )
 def status(
-    sources: tuple[str, ...],
+    url: tuple[str, ...],
     prometheus: str | None,
     watch: bool,
     as_json: bool,
@@ -60,10 +60,10 @@ def status(
             raise ValueError("--json prints every rank, so it cannot be used with --rank")
         if check and watch:
             raise ValueError("--check exits with its verdict, so it cannot be used with --watch")
-        asked = Sources(sources, token_file, ca_cert)
+        asked = Sources(url, token_file, ca_cert)
         if prometheus:
             asked.add_prometheus(prometheus, token_file)
-        elif not sources:
+        elif not url:
             asked.add_own(token_file)
     first = _ask(asked)
     if isinstance(first, Exception) and not watch:

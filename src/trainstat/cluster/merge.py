@@ -46,13 +46,17 @@ def merge(answers: Sequence[Answer], now: float) -> Status:
 
 def _distinct(answers: Sequence[Answer], now: float) -> Iterable[_Part]:
     """A machine may have answered twice, under two names or through a record too."""
-    found = [(a, part) for a in answers if a.report for part in a.report.parts if part.run.ranks]
+    found = [(a, part) for a in answers if a.report for part in a.report.parts if _is_whole(part)]
     hosts, seen = {rank.host for _, part in found for rank in part.run.ranks}, set[object]()
     for answer, part in sorted(found, key=lambda pair: pair[0].problem is not None):
         own = {(part.run.name, r.rank, r.host, r.pid, r.started) for r in part.run.ranks}
         if not own <= seen:
             seen |= own
             yield _by_our_clock(answer, part, now, "" if len(hosts) > 1 else answer.source)
+
+
+def _is_whole(part: Part) -> bool:
+    return bool(part.run.ranks and part.latest.ranks)
 
 
 def _by_our_clock(answer: Answer, part: Part, now: float, machine: str) -> _Part:

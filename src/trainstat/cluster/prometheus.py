@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 from urllib.parse import urlencode
 
 import msgspec
@@ -38,7 +37,8 @@ class _Row(Struct):
 def ask(client: Client) -> list[Answer]:
     """One answer for each target, or rank that pushes."""
     # Both queries are of one moment, so that they see the same scrapes.
-    time = float(_query(client, {"query": "time()"})[1])
+    times = (row.value[0] for row in _query(client, {"query": "vector(1)"}) if row.value)
+    time = next(times, clock.wall())
     ahead = clock.wall() - time
     ranks = _ranks(client, time)
     if not ranks:
@@ -78,15 +78,15 @@ def _rows(client: Client, time: float) -> Iterator[tuple[_Row, bool]]:
     for metrics, form in ((_DATED, "{}"), (_LASTING, "last_over_time({})")):
         selector = f'{{__name__=~"{"|".join(metric.name for metric in metrics)}"}}[{_KEPT}]'
         found = _query(client, {"query": form.format(selector), "time": str(time)})
-        yield from ((row, metrics is _DATED) for row in msgspec.convert(found, list[_Row]))
+        yield from ((row, metrics is _DATED) for row in found)
 
 
-def _query(client: Client, parameters: dict[str, str]) -> Any:
+def _query(client: Client, parameters: dict[str, str]) -> list[_Row]:
     code, body = client.get(f"/api/v1/query?{urlencode(parameters)}")
     try:
         document = msgspec.json.decode(body)
         if code != 200:
             raise NoAnswer(f"{client.url} refused a query: {document['error']}")
-        return document["data"]["result"]
-    except (ValueError, TypeError, KeyError):
+        return msgspec.convert(document["data"]["result"], list[_Row], strict=False)
+    except (ValueError, TypeError, KeyError, msgspec.MsgspecError):
         raise NoAnswer(f"{client.url} did not answer as Prometheus does (HTTP {code})") from None

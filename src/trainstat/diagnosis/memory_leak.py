@@ -36,6 +36,8 @@ def find(job: Job) -> Iterator[Finding]:
         rank, leak, outlook = culprits.seen, growing[culprits.seen], ""
         if limit := rank.memory_limit:
             sharing = [r for r in job.machines[rank.host, rank.machine] if r.memory_limit == limit]
+            if sum(each.memory or 0 for each in sharing) > limit:  # as in pods with one each
+                sharing = [rank]
             free = limit - sum(each.memory or 0 for each in sharing)
             rates = [growing[r] for r in sharing if r in growing]
             is_alone = len(culprits.ranks) == 1
