@@ -147,7 +147,6 @@ def rows(folder: Path) -> Iterator[Row]:
     )
     slowest = sorted((statistics.median(times.values()), name) for name, times in rules.items())
     seconds, name = slowest[-1]
-    print(*slowest[-25:], sep="\n")  # DEBUG
     yield Row(f"The slowest rule, `{name}`", show(seconds))
     alone = alerts == [("TrainstatRankHung", str(CULPRIT), "backward")]
     result = f"{len(alerts)} alert(s)"

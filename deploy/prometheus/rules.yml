@@ -24,12 +24,26 @@ groups:
 
       # ---- Hangs ----
 
-      - record: trainstat:_stall
+      - record: trainstat:_last_stall
         expr: |
           max without (place) (
             trainstat_rank_stall_seconds
-            and timestamp(trainstat_rank_stall_seconds) >= ignoring (phase, stance, device, place) group_left () trainstat:_reported
+            and timestamp(trainstat_rank_stall_seconds)
+              >= ignoring (phase, stance, device, place) group_left () timestamp(trainstat_rank_silence_seconds)
           )
+          unless on (job, instance, run, rank) trainstat:rank_duplicate
+
+      - record: trainstat:_stall
+        expr: trainstat:_last_stall and ignoring (phase, stance, device) trainstat:_reported
+
+      # Those for which a rank has waited until it timed out.
+      - record: trainstat:_outwaited
+        expr: |
+          (trainstat:_last_stall{stance="own"} >= 10 or trainstat:_last_stall{device="busy", phase!~"communication|cuda_graph"})
+          and on (namespace, run) trainstat:_last_stall{stance="timed_out"}
+
+      - record: trainstat:_outwaited:time
+        expr: max by (namespace, run) (timestamp(trainstat:_outwaited))
 
       # It waits for another rank, or may.
       - record: trainstat:_waiting
@@ -59,7 +73,7 @@ groups:
       # Or it has stalled, and a rank has timed out waiting.
       - alert: TrainstatRankHung
         expr: |
-          max without (stance, device, place) (
+          max without (stance, device) (
             (
               trainstat:_overdue{stance="own"} and on (namespace, run) trainstat:_waiting
               or trainstat:_overdue and trainstat:_unblocked
@@ -69,10 +83,7 @@ groups:
             )
             unless on (namespace, run) trainstat:_stall{phase=~"evaluation|checkpoint|compile"} < 10
             unless on (namespace, run) trainstat_rank_state{state="died"} == 1
-            or (trainstat_rank_stall_seconds{stance="own"} >= 10
-                or trainstat_rank_stall_seconds{device="busy", phase!~"communication|cuda_graph"})
-              and on (namespace, run) trainstat_rank_stall_seconds{stance="timed_out"}
-              unless on (job, instance, run, rank) trainstat:rank_duplicate
+            or trainstat:_outwaited
           )
         keep_firing_for: 75s
         labels:
@@ -95,6 +106,7 @@ groups:
             or trainstat:_waiting and on (namespace, run)
               count by (namespace, run) (trainstat:_waiting or trainstat:_overdue) == trainstat:_reported:count
           ) > 9 * 60
+          >= ignoring (phase, case) group_left () trainstat_rank_patience_seconds{case="awaited"}
           and ignoring (phase, name) trainstat_training_active == 1
 
       # A lone process that stands in the body of its loop may be a notebook that nobody is using.
@@ -370,11 +382,9 @@ groups:
           last_over_time(trainstat:rank_exit_timestamp_seconds:own{reason!="stopped", detail!~"130|143"}[30m])
           unless trainstat:rank_exit_timestamp_seconds:cancelled
           unless last_over_time(trainstat:rank_exit_timestamp_seconds:own[30m]) > on (namespace, run) group_left ()
-            (trainstat:run_stop_timestamp_seconds + 1 > last_over_time(trainstat:run_start_timestamp_seconds[30m]))
-          unless on (namespace, run, rank) (
-            present_over_time(trainstat_rank_stall_seconds{stance="timed_out"}[30m])
-            and on (namespace, run) present_over_time(ALERTS{alertname="TrainstatRankHung"}[30m])
-          )
+            (trainstat:run_stop_timestamp_seconds + 5 > last_over_time(trainstat:run_start_timestamp_seconds[30m]))
+          unless last_over_time(trainstat:rank_exit_timestamp_seconds:own[30m])
+            <= on (namespace, run) group_left () (last_over_time(trainstat:_outwaited:time[30m]) + 1 * 60)
 
       # The run's first failure, for 10 minutes, because a dead rank is exported for only one. After
       # that it still hides the later ones, until the run starts again. `for` lets every node be scraped.
@@ -422,11 +432,13 @@ groups:
         expr: |
           trainstat:rank_heartbeat_timestamp_seconds:silent
           and present_over_time(trainstat_rank_heartbeat_timestamp_seconds[75s])
+          unless trainstat_rank_patience_seconds{case="silent"} > ignoring (case) trainstat_rank_silence_seconds
           or trainstat:rank_heartbeat_timestamp_seconds:silent
             and on (namespace, run) (
               trainstat:rank_live and trainstat:rank_live offset 3m
               and present_over_time(trainstat_rank_heartbeat_timestamp_seconds[75s])
             )
+            unless ignoring (case) trainstat_rank_patience_seconds{case="silent"}
             unless (
               trainstat:rank_heartbeat_timestamp_seconds:silent
                 + last_over_time(trainstat:_clock_lag[30m])
@@ -539,7 +551,8 @@ groups:
       - record: trainstat:_leak
         expr: |
           3600 * max without (cause, sure) (last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
-          * ignoring (host, world_size, version) group_left (host) trainstat_rank_info
+          * ignoring (host, world_size, version) group_left (host)
+            sgn(timestamp(trainstat_rank_info) >= ignoring (host, world_size, version) group_left () trainstat:_reported)
 
       # A run's ranks on one host, or in one pod, are taken to share their limit, unless together they are already over it.
       - alert: TrainstatHostMemoryFilling
@@ -550,7 +563,7 @@ groups:
               max by (namespace, run, host, pod) (0 * trainstat:_leak + ignoring (host) group_left () trainstat_rank_memory_limit_bytes)
               - sum by (namespace, run, host, pod) (
                 trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) (
-                  trainstat_rank_info and on (namespace, run, host, pod) trainstat:_leak and ignoring (host, world_size, version) trainstat:_reported
+                  sgn(timestamp(trainstat_rank_info) >= ignoring (host, world_size, version) group_left () trainstat:_reported)
                 )
               ) > 0
             )

@@ -20,7 +20,8 @@ from trainstat.runtime import clock as real
 
 def series(run):
     snapshots = [rank.snapshot() for rank in run.ranks]
-    return [*(each for one in snapshots for each in one.series()), *run.history.series(snapshots)]
+    own = (each for one in snapshots for each in one.series() if not each[0].buckets)
+    return [*own, *run.history.series(snapshots)]
 
 
 def slow(run):
@@ -70,9 +71,8 @@ def test_the_metrics_hold_all_that_the_judge_needs(clock, story):
     story(run)
     ranks = {rank: Sampled("", "job", rank, "node") for rank in "012"}
     for metric, labels, value in series(run):
-        if not metric.buckets:
-            ranks[labels["rank"]].add(labels | {"__name__": metric.name}, value, 1.0)
-    again = judge(Job("job", [rank.facts(real.wall()) for rank in ranks.values()], real.wall()))
+        ranks[labels["rank"]].add(labels | {"__name__": metric.name}, value, 1.0)
+    again = judge(Job("job", [rank.facts() for rank in ranks.values()], real.wall()))
 
     def brief(findings):
         return [replace(each, since=0, message="") for each in findings]

@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from tests.cluster.machines import hang, spread, told
 from tests.diagnosis.made_up import MadeUp
 from trainstat.cluster.merge import merge
+from trainstat.launch import whole_job
+from trainstat.node.history import History
 from trainstat.runtime import clock as real
 
 
@@ -129,3 +131,40 @@ def test_attempts_stay_apart(run, clock):
     status = again.history.status()
     assert [(each.state, len(each.ranks)) for each in status.runs] == [("running", 6), ("died", 6)]
     assert status.findings == ()
+
+
+def test_a_replacement_machine_belongs_to_the_next_attempt(run, clock):
+    run.history.down.add("node2")
+    for rank in run.ranks[:4]:
+        rank.ends("exception", "RuntimeError", by_peer=True)
+    run.stall(4)
+    run.history.ahead["spare"], run.history.histories["spare"] = 0, History(messages=True)
+    again = spread(clock)
+    again.history = run.history
+    for rank in again.ranks[4:]:
+        rank.identity, rank.started = replace(rank.identity, host="spare"), rank.started - 0.3
+    again.train(20)
+    runs = again.history.status().runs
+    assert [(each.state, len(each.ranks)) for each in runs] == [("running", 6), ("died", 4)]
+
+
+def test_a_crash_on_a_machine_that_answers_late_is_no_cancellation(run):
+    for rank in run.ranks:
+        rank.ends("stopped", "SIGTERM", after=0.2)
+    run.ranks[0].ends("signal", "SIGSEGV")
+    run.stall(4)
+    late, *others = run.history.answers()
+    status = merge([replace(late, made=late.made + 3), *others], real.wall())
+    assert [(finding.cause, finding.rank) for finding in status.findings] == [("crash", "0")]
+
+
+def test_a_summary_takes_its_own_attempt(run, clock):
+    for rank in run.ranks:
+        rank.ends("exception", "ValueError")
+    run.stall(40)
+    again = spread(clock)
+    again.history = run.history
+    again.train(20)
+    found = again.history.status().runs
+    own = run.history.histories["node1"].status().runs
+    assert tuple(whole_job._with_others(each, found) for each in own) == found

@@ -137,9 +137,11 @@ class TestRecord:
         found = asked(tmp_path)
         assert (cause in found["sources"][3]["problem"], len(found["findings"])) == (True, 1)
 
-    def test_a_directory_that_is_missing_or_empty_is_named(self, tmp_path):
+    def test_a_directory_that_is_missing_or_empty_is_named(self, tmp_path, monkeypatch):
         assert "No such file" in status(tmp_path / "typo", expect=1)
-        assert "no record yet" in status(tmp_path, expect=1)
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "4711").mkdir()
+        assert all("no record yet" in status(name, expect=1) for name in ("4711", "4711/"))
 
     def test_a_directory_that_stands_still_is_not_waited_for(self, machines, tmp_path, monkeypatch):
         release, called = threading.Event(), []

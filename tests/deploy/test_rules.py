@@ -70,6 +70,7 @@ def test_the_rules_have_the_judges_numbers():
         f'trainstat:_stall{{phase=~"{"|".join(hang.DONE_ALONE)}"}} < {STALL_SECONDS:g}',
         f"trainstat_rank_silence_seconds < {QUIET_SECONDS:g}",
         f":killed) + {crash.TOGETHER_SECONDS:g}\n",
+        f"stop_timestamp_seconds + {crash.DOUBT_SECONDS:g} >",
         f"SIG({'|'.join(name[3:] for name in crash.FROM_OUTSIDE)})",
         *(
             f"{Fraction(share).limit_denominator(9)} * trainstat:_margin".replace("/", " / ")

@@ -237,6 +237,22 @@ class TestHangs:
         play(history, timed_out, stopped(20.1, stuck=stuck("forward").stuck))
         history.quiet("TrainstatRankDied")
 
+    def test_a_short_time_out_names_the_rank_that_was_awaited_and_no_earlier_pause(self, history):
+        timed_out = Rank(stuck=waiting().stuck, end=10.5, reason=("signal", "SIGABRT"))
+        saves = steps(None, (8, "checkpoint"), (8.4, None), (10, "communication"))
+        play(
+            history, timed_out, stopped(10.6, stuck=stuck("data").stuck), stopped(10.6, stuck=saves)
+        )
+        history.names({self.alert: [("r", 1)], "TrainstatRankDied": []})
+
+    def test_an_end_during_a_checkpoint_is_no_hang(self, history):
+        saving, peer = stuck("checkpoint").stuck, cut_off(10.5, stuck=waiting().stuck)
+        play(history, stopped(10.5, stuck=saving), peer, run="cancelled")
+        play(
+            history, Rank(stuck=saving, end=10.5, reason=("exception", "OSError")), peer, run="full"
+        )
+        history.names({self.alert: [], "TrainstatRankDied": [("full", 0)]})
+
 
 class TestFailures:
     alert, span = "TrainstatRankDied", (10.5, 12.5, 20, 23)

@@ -99,6 +99,8 @@ def test_a_name_from_the_user_or_a_launcher_wins(run_in, variable):
         ("sweep-1-0.sweep", INDEXED),
         ("my-sweep-1-0", INDEXED),
         ("notebook-0", {"MASTER_ADDR": "cluster-worker-3"}),
+        ("notebook-0", {"MASTER_ADDR": "gpu-rack-1-23.example"}),
+        ("sweep-0", {"MASTER_ADDR": "ip-10-0-1-23.ec2.internal", **INDEXED}),
     ],
 )
 def test_other_pods_keep_the_scripts_name(run_in, pod, variables):

@@ -79,7 +79,7 @@ def status(
                 else:
                     click.echo(json.dumps(answer, indent=None if watch else 2))
     if check:
-        sys.exit(_verdict(msgspec.convert(first, Status)))
+        sys.exit(_verdict(msgspec.convert(first, Status), are_named=bool(url or prometheus)))
 
 
 def _ask(sources: "Sources") -> _Answer:
@@ -91,6 +91,8 @@ def _ask(sources: "Sources") -> _Answer:
         found = sources.status()
         problems = [source.problem for source in found.sources if source.problem]
         if not found.runs and len(problems) == len(found.sources):
+            if sources.own:  # it may be of an older release
+                return sources.own.fetch()
             more = f" ({len(problems) - 1} more sources have no answer.)" if problems[1:] else ""
             raise NoAnswer(problems[0] + more)
     except NoAnswer as error:
@@ -106,9 +108,9 @@ def _watch(sources: "Sources", answer: _Answer) -> Iterator[_Answer]:
         answer = _ask(sources)
 
 
-def _verdict(found: Status) -> int:
+def _verdict(found: Status, *, are_named: bool) -> int:
     if found.live_findings():
         return 3
-    if any(source.problem for source in found.sources):
+    if are_named and any(source.problem for source in found.sources):
         return 1
     return 4 if found.findings else 0

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from trainstat.cluster import charts
 from trainstat.diagnosis.job import Job, in_order
 from trainstat.diagnosis.judge import judge, kept
+from trainstat.diagnosis.nonfinite import is_loss
 from trainstat.model.facts import Facts, shifted
 from trainstat.model.finding import Finding, gravest_first
 from trainstat.model.report import Moment, Part, Report
@@ -16,7 +17,6 @@ from trainstat.model.status import Rank, Run, Source, Status
 from trainstat.outputs.status import document, verdicts
 from trainstat.outputs.status.figures import over
 
-_SETTLING_SECONDS = 15.0  # after an attempt's end, in which a machine that starts still joins it
 _NOT_NOW = dict.fromkeys(("phase", "phases", "device", "step_seconds", "cpu_cores"))
 _NOT_NOW |= dict.fromkeys(("steps_per_second", "samples_per_second"))
 
@@ -39,8 +39,14 @@ class _Part(Struct):
 
 def merge(answers: Sequence[Answer], now: float) -> Status:
     parts = [*_distinct(answers, now)]
+    if any(answer.problem for answer in answers):  # a rank that is missing may have joined
+        for part in parts:
+            part.ranks = [replace(rank, node_ranks=None) for rank in part.ranks]
     runs = [_judged(attempt, now) for attempt in reversed(_attempts(parts))]
-    sources = tuple(Source(answer.source, answer.problem) for answer in answers)
+    # A source that gives several answers has no problem while one of them is fresh.
+    fresh = {answer.source for answer in answers if answer.problem is None}
+    problems = {a.source: None if a.source in fresh else a.problem for a in answers}
+    sources = tuple(Source(*each) for each in problems.items())
     return replace(document.of(runs, now, {}), sources=sources)
 
 
@@ -100,7 +106,7 @@ def _attempts(parts: list[_Part]) -> list[list[_Part]]:
     for part in sorted(parts, key=lambda part: part.run.started):
         labels = {rank.rank for rank in part.run.ranks}
         members, taken, end = latest.get(part.run.name, ([], set(), -float("inf")))
-        if not labels.isdisjoint(taken) or part.run.started > end + _SETTLING_SECONDS:
+        if not labels.isdisjoint(taken) or part.run.started > end:
             members, taken, end = [], set(), part.end
             attempts.append(members)
         members.append(part)
@@ -126,7 +132,7 @@ def _joined(runs: list[Run]) -> Run:
     counted = [run for run in known if run.state == "running"] or known
     ranks = sorted((rank for run in runs for rank in run.ranks), key=lambda r: in_order(r.rank))
     losses = [run.loss for run in runs if run.loss is not None for _ in run.ranks]
-    has_nan = any(x.value is None and x.key == "loss" for rank in ranks for x in rank.scalars)
+    has_nan = any(x.value is None and is_loss(x.key) for rank in ranks for x in rank.scalars)
     times, lines = charts.joined(counted or runs)
     return replace(
         lead,

@@ -35,7 +35,7 @@ class _Row(Struct):
 
 
 def ask(client: Client) -> list[Answer]:
-    """One answer for each target, or rank that pushes."""
+    """One answer for each rank, since a target's can be of different attempts."""
     # Both queries are of one moment, so that they see the same scrapes.
     times = (row.value[0] for row in _query(client, {"query": "vector(1)"}) if row.value)
     time = next(times, clock.wall())
@@ -45,19 +45,17 @@ def ask(client: Client) -> list[Answer]:
         problem = f"{client.url} has no facts of any rank. Its servers may need a newer trainstat"
         return [Answer(client.url, problem=problem)]
     spaces: defaultdict[str, set[str]] = defaultdict(set)
-    targets: defaultdict[tuple[str, str, str], list[Sampled]] = defaultdict(list)
     for rank in ranks:
         spaces[rank.run].add(rank.namespace)
-        targets[rank.instance, rank.namespace, rank.run].append(rank)
     answers = []
-    for (instance, namespace, run), own in targets.items():
-        name, last = f"{namespace}/{run}" if len(spaces[run]) > 1 else run, own[0]
-        moment = Moment(last.asked, tuple(rank.facts(last.asked) for rank in own))
-        part = Part(Sampled.run_of(name, own), moment)
-        is_stale = time - last.time > STALE_SECONDS and part.run.state == "running"
-        stale = f"{instance} last reached Prometheus {words.duration(time - last.time)} ago"
-        made = Report(report.VERSION, last.asked, (part,))
-        answers.append(Answer(instance, made, last.time + ahead, stale if is_stale else None))
+    for rank in ranks:
+        name = f"{rank.namespace}/{rank.run}" if len(spaces[rank.run]) > 1 else rank.run
+        facts, age = rank.facts(), time - rank.time
+        part = Part(rank.run_of(name, facts), Moment(rank.asked, (facts,)))
+        stale = f"it last reached Prometheus {words.duration(age)} ago"
+        problem = stale if age > STALE_SECONDS and not facts.ending else None
+        made = Report(report.VERSION, rank.asked, (part,))
+        answers.append(Answer(rank.instance, made, rank.time + ahead, problem))
     return answers
 
 

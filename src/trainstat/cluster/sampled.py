@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from math import inf, isfinite
-from statistics import fmean, median
 from typing import Any, cast
 
 from trainstat import catalog as c
@@ -22,9 +21,8 @@ from trainstat.model.facts import (
     Work,
 )
 from trainstat.model.phases import COMMUNICATION, in_order
-from trainstat.model.status import Rank, Run
+from trainstat.model.status import Rank, Run, Scalar
 from trainstat.outputs.fact_series import TIMED_OUT
-from trainstat.outputs.status.figures import over
 
 _Labels = dict[str, str]
 _NO_RANK: dict[str, Any] = dict.fromkeys(Rank.__struct_fields__) | {"errors": {}}
@@ -55,10 +53,9 @@ class Sampled:
         """`time`, by the rank's own clock."""
         return self._heartbeat + (self._value(c.SILENCE) or 0.0)
 
-    def facts(self, asked: float) -> Facts:
-        """As of a moment at which its machine was asked, perhaps after the rank's last report."""
+    def facts(self) -> Facts:
         ending, info = self._ending(), self._samples[c.RANK_INFO.name][-1][0]
-        heartbeat = self._heartbeat if ending else self._heartbeat + asked - self.asked
+        heartbeat = self._heartbeat
         stall, timed_out = self._stall(heartbeat)
         is_long, patience = stall.seconds > 0, self._by(c.PATIENCE, "case")
         work, size = self._work(heartbeat), info.get("world_size", "")
@@ -83,30 +80,25 @@ class Sampled:
             failed_in=next(iter(self._by(c.RANK_EXIT_PHASE, "phase")), None) if ending else None,
         )
 
-    @staticmethod
-    def run_of(name: str, ranks: list["Sampled"]) -> Run:
-        rows = [rank._row() for rank in ranks]
-        shares = (rank._value(c.RANKS_PER_SAMPLE) or 1 for rank in ranks)
-        rates = (
-            r.samples_per_second and r.samples_per_second / n
-            for r, n in zip(rows, shares, strict=True)
-        )
+    def run_of(self, name: str, facts: Facts) -> Run:
+        """With this rank alone."""
+        row, sharing = self._row(facts), self._value(c.RANKS_PER_SAMPLE) or 1
         figures: dict[str, Any] = {
-            "id": name,
+            "id": f"{name} {self.rank} {row.started}",
             "name": name,
-            "state": "running" if any(rank._ending() is None for rank in ranks) else "finished",
-            "world_size": ranks[0].facts(ranks[0].asked).world_size,
-            "started": min(row.started or row.heartbeat for row in rows),
-            "step": over(max, (row.step for row in rows)),
-            "steps_per_second": over(median, (row.steps_per_second for row in rows)),
-            "samples_per_second": over(sum, rates),
-            "loss": over(fmean, (row.loss for row in rows)),
-            "ranks": tuple(rows),
+            "state": "finished" if facts.ending else "running",
+            "world_size": facts.world_size,
+            "started": row.started or row.heartbeat,
+            "step": row.step,
+            "steps_per_second": row.steps_per_second,
+            "samples_per_second": row.samples_per_second and row.samples_per_second / sharing,
+            "loss": row.loss,
+            "ranks": (row,),
         }
         return Run(**_NO_RUN | figures)
 
-    def _row(self) -> Rank:
-        facts, pid = self.facts(self.asked), self._value(c.RANK_PID)
+    def _row(self, facts: Facts) -> Rank:
+        pid, nan = self._value(c.RANK_PID), facts.symptom("nonfinite")
         phases = facts.work.phases if facts.work else {}
         step = sum(phases.values())
         figures: dict[str, Any] = {
@@ -124,7 +116,8 @@ class Sampled:
             "steps_per_second": None if facts.ending else self._of_training(c.BATCH_RATE),
             "samples_per_second": None if facts.ending else self._of_training(c.SAMPLE_RATE),
             "step_seconds": step or None,
-            "loss": self._of_training(c.SCALAR),
+            "loss": None if nan else self._of_training(c.SCALAR),
+            "scalars": (Scalar(nan.name or "", nan.key or "", None, nan.value),) if nan else (),
             "memory_bytes": facts.memory,
             "memory_limit_bytes": facts.memory_limit,
         }

@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from trainstat.cluster import hostlist, prometheus, record
-from trainstat.cluster.client import TIMEOUT_SECONDS, Client, NoAnswer
+from trainstat.cluster.client import Client, NoAnswer
 from trainstat.cluster.merge import Answer, merge
 from trainstat.model.status import Status
 from trainstat.runtime import clock
 
+TIMEOUT_SECONDS = 8  # the page waits for 10
 _AT_ONCE = 256
 
 
@@ -22,6 +23,7 @@ class Sources:
 
     def __init__(self, named: Sequence[str], token_file: str | None, ca_cert: str | None) -> None:
         self._asks: dict[str, Callable[[], list[Answer]]] = {}
+        self.own: Client | None = None  # this machine's server, if nothing was named
         self._ca_cert, self.servers = ca_cert, dict[str, Client]()
         for each in named:
             if "://" not in each and _is_record(each):
@@ -50,7 +52,8 @@ class Sources:
         nodes = hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
         here = {os.environ.get("SLURMD_NODENAME"), socket.gethostname().partition(".")[0]}
         if not nodes or not here.isdisjoint(nodes):
-            self._add(Client(None, token_file, self._ca_cert))
+            self.own = Client(None, token_file, self._ca_cert)
+            self._add(self.own)
         for node in nodes:
             if node not in here:
                 client = Client(node, token_file, self._ca_cert)
@@ -59,7 +62,7 @@ class Sources:
 
     def status(self) -> Status:
         """One that takes too long is left to its thread."""
-        deadline, answers = time.monotonic() + TIMEOUT_SECONDS + 1, dict[str, list[Answer]]()
+        deadline, answers = time.monotonic() + TIMEOUT_SECONDS, dict[str, list[Answer]]()
         queue = iter([*self._asks.items()])
 
         def work() -> None:
@@ -82,11 +85,16 @@ class Sources:
 
     def _add(self, client: Client) -> None:
         self.servers[client.url] = client
-        self._asks[client.url] = lambda: [Answer(client.url, client.report(), clock.wall())]
+        self._asks[client.url] = partial(_ask, client)
+
+
+def _ask(client: Client) -> list[Answer]:
+    asked = clock.wall()  # a server reads its clock before it works the report out
+    return [Answer(client.url, client.report(), asked)]
 
 
 def _is_record(name: str) -> bool:
-    """A folder that merely has a host's name, as one of its logs may, is none."""
-    is_page = name.endswith(("/status.json", "/metrics")) or ":" in name.partition("/")[0]
-    is_path = name.startswith((".", "/")) or ("/" in name.rstrip("/") and not is_page)
-    return is_path or any(Path(name).glob("*.report.json"))
+    """A folder that merely has a host's name, as one with its logs may, is none."""
+    if name.startswith((".", "/")) or ("/" in name and os.path.isdir(name.partition("/")[0])):
+        return True
+    return os.path.isdir(name) and (not os.listdir(name) or any(Path(name).glob("*.report.json")))

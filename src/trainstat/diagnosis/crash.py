@@ -13,7 +13,7 @@ _STOPPED_STATUSES = ("130", "143")  # as a shell reports SIGINT and SIGTERM
 # What a scheduler, a shell or a closed terminal sends to a whole job.
 FROM_OUTSIDE = ("SIGKILL", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 TOGETHER_SECONDS = 2.0  # in which that reaches a second rank
-_SKEW_SECONDS = 1.0  # by which the ages from two machines can be off
+DOUBT_SECONDS = 5.0  # by which the ages from two machines can be off, if one answers late
 _ADVICE = {
     "out_of_memory": "Use fewer loader workers or less prefetching, or ask for more memory.",
     "signal": "Check the kernel's log, and run again with PYTHONFAULTHANDLER=1.",
@@ -38,7 +38,7 @@ def was_cancelled(job: Job, first: Facts) -> bool:
 def first_to_end(job: Job) -> Facts | None:
     """The rank whose failure or stop explains the others', if there is one."""
     ended = [rank for rank in job.ranks if rank.how.state == "died" or was_stopped(rank.how)]
-    doubt = _SKEW_SECONDS if len({(rank.host, rank.machine) for rank in ended}) > 1 else 0.0
+    doubt = DOUBT_SECONDS if len({(rank.host, rank.machine) for rank in ended}) > 1 else 0.0
 
     def order(rank: Facts) -> tuple[bool, float, bool]:
         stopped = was_stopped(rank.how)
@@ -55,7 +55,7 @@ def ending(rank: Facts, first: Facts | None) -> str:
     if rank.fatal_wait and not rank.how.by_peer:
         return f"waited {words.duration(rank.fatal_wait.seconds)} for another rank, and {text}"
     was_killed = (rank.how.reason, rank.how.detail) == ("signal", "SIGKILL")
-    if first and was_killed and (later := rank.ended - first.ended) > _SKEW_SECONDS:
+    if first and was_killed and (later := rank.ended - first.ended) > TOGETHER_SECONDS:
         return f"outlived rank {first.rank} by {words.duration(later)}, and {text}"
     return text
 

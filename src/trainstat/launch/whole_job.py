@@ -1,5 +1,6 @@
 """A command's runs with the other machines' ranks, as far as a record has them in time."""
 
+import math
 import time
 from pathlib import Path
 
@@ -19,8 +20,7 @@ def runs(recorder: Recorder, own: list[Run], *, waits: bool) -> list[Run]:
     def gather(directory: Path) -> None:
         while waits:
             found = merge(record.read(directory), clock.wall()).runs
-            by_process = {key: run for run in found for key in _processes(run)}
-            whole.append([by_process.get(_processes(run)[0], run) for run in own])
+            whole.append([_with_others(run, found) for run in own])
             if time.monotonic() >= deadline or all(run.state != "running" for run in whole[-1]):
                 return
             time.sleep(1)
@@ -29,5 +29,15 @@ def runs(recorder: Recorder, own: list[Run], *, waits: bool) -> list[Run]:
     return whole[-1]
 
 
-def _processes(run: Run) -> list[tuple[object, ...]]:
-    return [(run.name, rank.rank, rank.host, rank.pid) for rank in run.ranks]
+def _with_others(own: Run, found: tuple[Run, ...]) -> Run:
+    """Another attempt can have the same rank with the same process id, but not the same start."""
+    first = own.ranks[0]
+    alike = [
+        (abs((rank.started or run.started) - (first.started or own.started)), index)
+        for index, run in enumerate(found)
+        for rank in run.ranks
+        if (run.name, rank.rank, rank.host, rank.pid)
+        == (own.name, first.rank, first.host, first.pid)
+    ]
+    apart, index = min(alike, default=(math.inf, 0))
+    return found[index] if apart < record.STALE_SECONDS else own

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from trainstat import catalog as c
 from trainstat.diagnosis import facts
+from trainstat.diagnosis.crash import was_stopped
 from trainstat.diagnosis.hang import DONE_ALONE
 from trainstat.diagnosis.job import QUIET_SECONDS
 from trainstat.diagnosis.trail import Trail
@@ -67,9 +68,13 @@ def _of_rank(rank: Facts, silence: float) -> Iterator[_Sample]:
         yield c.RANK_EXIT_PHASE, {"phase": rank.failed_in}, 1
     if silence >= QUIET_SECONDS and not rank.ending:
         yield c.PATIENCE, {"case": "silent"}, rank.silence
-    stall = rank.fatal_wait or rank.standing
-    if stall.seconds >= STALL_SECONDS or (stall.phase in DONE_ALONE and not rank.ending):
-        stance, device = TIMED_OUT if rank.fatal_wait else stall.stance, "busy" * stall.on_device
+    timed_out = None if rank.how.by_peer else rank.fatal_wait
+    stall = timed_out or rank.standing
+    # A rank that is stopped may be the one for which another has timed out.
+    is_of_note = not rank.ending or timed_out or was_stopped(rank.how)
+    is_alone = stall.phase in DONE_ALONE and not rank.ending
+    if is_of_note and (stall.seconds >= STALL_SECONDS or is_alone):
+        stance, device = TIMED_OUT if timed_out else stall.stance, "busy" * stall.on_device
         labels = {"phase": stall.phase, "stance": stance, "device": device, "place": stall.place}
         yield c.STALL, labels, stall.seconds
         for case in rank.patience.__struct_fields__:

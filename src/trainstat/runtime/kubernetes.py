@@ -12,7 +12,8 @@ _POD_HEADER = "# Kubernetes-managed hosts file."
 
 # JOBSET-GROUP-0-0.SUBDOMAIN. Dashes in both names hide where the first ends, but the subdomain
 # is the JobSet's name unless the user chose one. A TrainJob is a JobSet of the same name.
-_JOBSET_POD = r"[^.]+-[^.]+-\d+-\d+\.(?P<job>[^.:]+).*"
+# A node or pod that is named after its IP address looks much the same.
+_JOBSET_POD = r"(?!(ip-)?(\d+-){3}\d+\.)[^.]+-[^.]+-\d+-\d+\.(?P<job>[^.:]+).*"
 _PYTORCHJOB_MASTER = r"(?P<job>.+)-master-0"
 _PYTORCHJOB_WORKER = r"(?P<job>.+)-worker-\d+(:\d+)?"
 # Addresses that all of a job's pods are given. torchrun may change MASTER_ADDR, so it is last.
@@ -31,7 +32,8 @@ def job_name() -> str | None:
     if "KUBERNETES_SERVICE_HOST" not in os.environ:
         return None
     for variable, pattern in _ADDRESSES:
-        if match := re.fullmatch(pattern, os.environ.get(variable, "")):
+        is_possible = pattern != _JOBSET_POD or "JOB_COMPLETION_INDEX" in os.environ
+        if is_possible and (match := re.fullmatch(pattern, os.environ.get(variable, ""))):
             return match["job"]
     for variable, pattern in _OWN_NAMES:
         if variable in os.environ and (match := re.fullmatch(pattern, _own_name())):
