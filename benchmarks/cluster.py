@@ -25,7 +25,7 @@ STEP, SCRAPES = 15, 120  # half an hour of history
 SHARES = {"startup": 0, "data": 0.03, "forward": 0.3, "backward": 0.5, "optimizer": 0.05}
 SHARES |= {"communication": 0.1, "other": 0.02}
 ROUNDS = 3  # of a dashboard's queries; the median one counts
-OPENING_TARGET = 5  # seconds, for the run dashboard
+TARGET = 5  # seconds, for all of the run dashboard's queries
 
 
 def gpu_series(seconds: float, now: float) -> Iterator[tuple[str, float]]:
@@ -118,8 +118,8 @@ def open_dashboard(server: servers.Database, file: Path, end: float) -> Iterator
         seconds, empty = zip(*rounds[ROUNDS // 2], strict=True)
         work = f"Dashboard `{file.stem}` {part}: {len(seconds)} queries, {sum(empty)} empty"
         row = Row(work, f"{show(sum(seconds))} in turn", result=f"slowest {show(max(seconds))}")
-        if file.stem == "trainstat-run" and panels is shown:
-            row = row._replace(target=show(OPENING_TARGET), met=sum(seconds) < OPENING_TARGET)
+        if file.stem == "trainstat-run" and panels is not shown:
+            row = row._replace(target=show(TARGET), met=sum(seconds) < TARGET)
         yield row
 
 

@@ -20,9 +20,8 @@ ALERTS = f'ALERTS{{alertname=~"Trainstat.+", alertstate="firing", {_RUN}}}'
 # For a table of several runs. Where no series has a namespace, that column does not appear.
 RUN_LABELS = {"namespace": "Namespace", "run": "Run"}
 # A graph's cost grows with its points times the ranks, and Grafana would ask for one a pixel.
-_MAX_POINTS = 120
-# For the costliest graphs that load at once. Over an hour it is still one for each rate window.
-FEW_POINTS = 60
+# Over an hour this is still one for each rate window.
+_MAX_POINTS = 60
 _WIDTHS = {"rank": 80, "state": 90, "severity": 100, "alertname": 250, "phase": 130}
 _STATES = {"running": "green", "finished": "blue", "died": "red", "silent": "orange"}
 # Greens for work, warm colours for waiting.

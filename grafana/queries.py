@@ -3,21 +3,26 @@
 None needs a recording rule.
 """
 
+import re
+
 from trainstat.catalog import ON_DEVICE
 
 HEARTBEAT_AGE = "time() - $rank_heartbeat_timestamp_seconds"
 # A rank's copies can disagree: once killed it pushes no more, and once requeued it lingers on its
 # old node. The copy with the latest heartbeat counts; within five seconds, an ending wins.
-_LATEST_COPY = (
-    "topk by (run, rank) (1, $$rank_heartbeat_timestamp_seconds"
-    ' - ignoring (state) 5 * $$rank_state{state="running"})'
-)
+# These sets are empty while all ranks run, and Prometheus skips a join with an empty side.
+_IS_RUNNING = '$$rank_state{state="running"}'
+_WITH_ENDING = f"($$rank_heartbeat_timestamp_seconds and on (run, rank) {_IS_RUNNING} == 0)"
+_LATEST_COPY = f"topk by (run, rank) (1, {_WITH_ENDING} - ignoring (state) 5 * {_IS_RUNNING})"
+_ENDED_COPY = f"$$rank_heartbeat_timestamp_seconds and ignoring (state) {_IS_RUNNING} == 0"
+_ENDED = f"(max by (run, rank) ({_ENDED_COPY}) + 5 > $rank_heartbeat_timestamp_seconds)"
+_SILENT = "($rank_heartbeat_timestamp_seconds <= time() - 60)"
 
 
 def state(pattern):
     """1 or 0 for each rank and each state that matches."""
-    series = f'$$rank_state{{state=~"{pattern}"}}'
-    return f"max by (run, rank, state) ({series} and ignoring (state) {_LATEST_COPY})"
+    series, older = f'$$rank_state{{state=~"{pattern}"}}', f"({_WITH_ENDING} unless {_LATEST_COPY})"
+    return f"max by (run, rank, state) ({series} unless ignoring (state) {older})"
 
 
 def newest(info):
@@ -31,18 +36,18 @@ RUNNING = state("running")
 DIED = state("died")
 LIVE = f"{RUNNING} * ignoring (state) ({HEARTBEAT_AGE} < bool 60)"
 SILENT = f"{RUNNING} * ignoring (state) ({HEARTBEAT_AGE} >= bool 60)"
+_NO_RANKS = "0 * count($$rank_heartbeat_timestamp_seconds)"
+SILENT_RANKS = f"(count({_SILENT} unless on (run, rank) {_ENDED}) or {_NO_RANKS})"
 
 
 def live(expr):
     """`expr` for live ranks alone: an ended rank's last values stay visible for minutes."""
-    # The ranks of `LIVE == 1` in fewer steps. A running copy's value is its heartbeat less 5.
-    fresh, alive = f"{_LATEST_COPY} > time() - 65", '$$rank_state{state="running"} == 1'
-    return f"({expr} and on (run, rank) ({fresh} and ignoring (state) {alive}))"
+    return f"({expr} unless on (run, rank) ({_ENDED} or {_SILENT}))"
 
 
 def running(expr):
     """`expr` for ranks that have not ended, silent ones included."""
-    return f"({expr} and on (run, rank) {RUNNING} == 1)"
+    return f"({expr} unless on (run, rank) {_ENDED})"
 
 
 def with_host(expr: str) -> str:
@@ -53,6 +58,11 @@ def with_host(expr: str) -> str:
 def once(expr):
     """A rank's part of the samples or tokens `expr`, which other ranks may count as well."""
     return f"({expr} / on (run, rank) group_left () $training_ranks_per_sample or {expr})"
+
+
+def every_copy(expr):
+    """`expr` without the work of choosing one copy, for a maximum, a median or a mean over the ranks."""
+    return re.sub(r"\$+(?=[a-z])", "$$", expr)
 
 
 def by_device(expr):

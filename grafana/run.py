@@ -1,5 +1,5 @@
 from odd import odd_ranks
-from panels import ALERTS, FEW_POINTS, Column, Folded, board, graph, listing, number, spread, worst
+from panels import ALERTS, Column, Folded, board, graph, listing, number, spread, worst
 from queries import (
     DATA_WAIT,
     DIED,
@@ -12,12 +12,12 @@ from queries import (
     PROGRESS,
     RUN_SAMPLES,
     SAMPLES,
-    SILENT,
+    SILENT_RANKS,
     SINCE_PROGRESS,
     STEP_TIME,
     STEPS,
     TIME_LEFT,
-    by_device,
+    every_copy,
     live,
     newest,
     once,
@@ -33,7 +33,12 @@ FORWARD = (
     "rate($training_forward_duration_seconds_sum[])"
     " / (rate($training_forward_duration_seconds_count[]) > 0)"
 )
-STEP_BUCKETS = f"sum by (name, le) ({by_device('rate($training_step_duration_seconds_bucket[])')})"
+# Summed first, since there are many. A second copy of every rank does not move a quantile.
+_BUCKETS = "sum by (name, le) (rate($$training_{}step_duration_seconds_bucket[]))"
+_SUMMED = f"{_BUCKETS.format('device_')} or on (name) {_BUCKETS.format('')}"
+# A bound is "5.0" when scraped and "5" when pushed.
+_APART = f'label_replace({_SUMMED}, "bound", "$1", "le", "(.+)")'
+STEP_BUCKETS = f'sum by (name, le) (label_replace({_APART}, "le", "$1", "le", "(.+)[.]0"))'
 # The name of this one is not a loop's.
 SEQUENCE = '$training_collective_sequence{name=~".*"}'
 LEADER = 'scalar(max($training_collective_sequence{name=~".*", rank=~".*"}))'
@@ -60,9 +65,9 @@ def at_endings(metric):
 
 
 def gpus(metric):
-    """One of dcgm-exporter's metrics, for each GPU of each running rank."""
+    """One of dcgm-exporter's metrics, for each GPU of each rank."""
     by_uuid = f'max by (uuid) (label_replace({metric}, "uuid", "$1", "UUID", "(.+)"))'
-    return f"({running('$rank_device_info')} * on (uuid) group_left () {by_uuid})"
+    return f"($rank_device_info * on (uuid) group_left () {by_uuid})"
 
 
 def extremes(expr):
@@ -79,6 +84,7 @@ def scalars(keys):
 
 
 GPU_USE, GPU_TEMPERATURE = gpus("DCGM_FI_DEV_GPU_UTIL"), gpus("DCGM_FI_DEV_GPU_TEMP")
+ERRORS = "max by (run, rank, kind) ($$exporter_errors_total > 0)"
 NONFINITE = 'max_over_time($training_nonfinite_total{name=~".*"}[])'
 
 BOARD = board(
@@ -121,7 +127,7 @@ BOARD = board(
         "Lost ranks",
         "Ranks that died, or whose heartbeat is over a minute old.",
         "none",
-        f"sum({DIED}) + sum({SILENT})",
+        f"sum({DIED}) + {SILENT_RANKS}",
         red=1,
         width=2,
     ),
@@ -184,7 +190,7 @@ BOARD = board(
         {"{{phase}}": [average_share(f'phase=~"{WORK}"'), average_share(f'phase!~"{WORK}"')]},
         stacked=True,
         width=13,
-    ).max_data_points(FEW_POINTS),
+    ),
     odd_ranks({}, link="internals", width=11),
     listing(
         "How ranks ended",
@@ -228,7 +234,7 @@ BOARD = board(
         "Over the live ranks; a shared sample counts once. It falls to 0 in a hang.",
         "short",
         {"{{name}}": f"sum by (name) ({SAMPLES})"},
-    ).max_data_points(FEW_POINTS),
+    ),
     graph(
         "Loss",
         "Logged values with `loss` in their key, averaged over the ranks on which they are finite.",
@@ -269,7 +275,7 @@ BOARD = board(
             "Data wait",
             "Share of time spent waiting for batches. A gap between the lines is a straggler.",
             "percentunit",
-            spread(DATA_WAIT),
+            spread(every_copy(DATA_WAIT)),
         ),
         graph(
             "Longest data waits",
@@ -294,7 +300,7 @@ BOARD = board(
             {
                 "fullest host": f"max(sum by (host, pod) ({PLACED_MEMORY}))",
                 "largest rank": f"max({MEMORY})",
-                "lowest limit": f"min({running('$rank_memory_limit_bytes')})",
+                "lowest limit": "min($$rank_memory_limit_bytes)",
             },
             width=7,
         ),
@@ -309,26 +315,26 @@ BOARD = board(
             "Ranks by state",
             "A rank that ends stays visible for a minute when scraped, and five when pushed.",
             "none",
-            {"{{state}}": f"sum by (state) ({state('.+')})", "silent": f"sum({SILENT})"},
+            {"{{state}}": f"sum by (state) ({state('.+')})", "silent": SILENT_RANKS},
             width=5,
         ),
         graph(
             "Exporter errors",
-            "Faults that trainstat has absorbed so far, in all and by kind.",
+            "Faults that trainstat has absorbed so far, by kind.",
             "none",
             {
-                "{{kind}}": "sum by (kind) ($exporter_errors_total) > 0"
-                ' or label_replace(sum($exporter_errors_total), "kind", "all", "", "")'
+                "{{kind}}": f"sum by (kind) ({ERRORS})"
+                ' or on () label_replace(0 * count($$rank_info), "kind", "all", "", "")'
             },
             width=5,
         ),
     ),
     Folded(
         "GPUs (use and temperature need dcgm-exporter)",
-        graph("GPU use", "Over the GPUs of the running ranks.", "percent", extremes(GPU_USE)),
+        graph("GPU use", "Over the GPUs of the ranks.", "percent", extremes(GPU_USE)),
         graph(
             "GPU temperature",
-            "Over the GPUs of the running ranks. A hot GPU slows down, and its rank straggles.",
+            "Over the GPUs of the ranks. A hot GPU slows down, and its rank straggles.",
             "celsius",
             extremes(GPU_TEMPERATURE),
         ),
@@ -336,7 +342,7 @@ BOARD = board(
             "GPU time by phase",
             "For one step on the average rank.",
             "s",
-            {"{{phase}}": f"avg by (phase) ({live('$rank_device_phase_seconds')})"},
+            {"{{phase}}": f"avg by (phase) ({live('$$rank_device_phase_seconds')})"},
             stacked=True,
         ),
     ),
@@ -346,7 +352,7 @@ BOARD = board(
             "Forward time",
             "Each rank's own forward pass. A gap between the lines is a straggler.",
             "s",
-            spread(FORWARD),
+            spread(every_copy(FORWARD)),
         ),
         graph(
             "Slowest forward passes",
@@ -387,7 +393,7 @@ BOARD = board(
             "Each process's peak resident memory so far.",
             "bytes",
             {
-                "highest": "max($training_peak_memory_bytes)",
+                "highest": "max($$training_peak_memory_bytes)",
                 "median": "quantile(0.5, max by (rank) ($training_peak_memory_bytes))",
             },
         ),

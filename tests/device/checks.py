@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import weakref
 
@@ -18,6 +19,7 @@ import torch
 
 import trainstat
 from trainstat.integrations.torch import instrument
+from trainstat.tracking import cuda_events
 
 LIMIT_SECONDS = 120  # for each
 NAME = {"name": "default"}
@@ -138,6 +140,46 @@ def a_device_that_fails_is_no_longer_shown():
     sys.exit()
 
 
+def two_models_on_two_threads_leak_no_events():
+    def train(name):
+        model, optimizer = job(8)
+        instrument(model, name=name)
+        for _ in range(50):
+            with turn:
+                step(model, optimizer, torch.ones(8, 8, device="cuda")).item()
+                value("rank_device_seconds_total")
+            time.sleep(0.002)
+
+    turn = threading.Lock()
+    threads = [threading.Thread(target=train, args=(name,)) for name in ("actor", "critic")]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert len(cuda_events._all) < 40, len(cuda_events._all)
+
+
+def a_second_model_has_its_forward_time():
+    (first, optimizer), (second, _) = job(8), job(8)
+    instrument(first, name="first"), instrument(second, name="second")
+    for _ in range(5):
+        step(lambda x: second(first(x)), optimizer, torch.ones(8, 8, device="cuda")).item()
+    assert value("training_forward_duration_seconds_count", name="second") >= 4
+
+
+def the_last_loss_arrives_although_the_loop_stands_still():
+    def look():
+        time.sleep(2)
+        seen.append(value("training_nonfinite_total", key="loss", **NAME))
+
+    model, optimizer = job(8)
+    instrument(model)
+    for factor in (1, 1, math.nan):
+        loss = step(model, optimizer, torch.ones(8, 8, device="cuda"))
+        trainstat.log({"loss": loss * factor})
+    seen = []
+    for _ in range(2):
+        (thread := threading.Thread(target=look)).start(), thread.join()
+    assert seen[-1] == 1, seen
+
+
 def losses_are_identical():
     def losses():
         model, optimizer = job()
@@ -193,6 +235,9 @@ CHECKS = [
     (nothing_is_shown_before_the_device_gets_there, ""),
     (events_are_reused_and_never_freed, ""),
     (a_device_that_fails_is_no_longer_shown, ""),
+    (two_models_on_two_threads_leak_no_events, ""),
+    (a_second_model_has_its_forward_time, ""),
+    (the_last_loss_arrives_although_the_loop_stands_still, ""),
     (losses_are_identical, ""),
     (a_graph_can_be_captured, ""),
     (forked_workers_survive_a_collection, ""),

@@ -42,8 +42,7 @@ def ask(client: Client) -> list[Answer]:
     ahead = clock.wall() - time
     ranks = _ranks(client, time)
     if not ranks:
-        problem = f"{client.url} has no facts of any rank. Its servers may need a newer trainstat"
-        return [Answer(client.url, problem=problem)]
+        raise NoAnswer(f"{client.url} has no facts of any rank. Its servers may need an upgrade.")
     spaces: defaultdict[str, set[str]] = defaultdict(set)
     for rank in ranks:
         spaces[rank.run].add(rank.namespace)

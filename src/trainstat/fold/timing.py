@@ -49,6 +49,7 @@ class Timing(Struct):
             timed = timed and not self.is_ahead
             if name:
                 self.names[name] = _PATIENCE
+                self.books.get(name, FORWARD_TIMES)  # so that the name exists, for a device's times
             if timed and name:
                 self._observe(name, seconds)
             elif timed and not self.calls:

@@ -70,9 +70,9 @@ class Scalars:
             return self._refuse(key, error)
         return True
 
-    def collect(self) -> None:
+    def collect(self, *, on_any_thread: bool = False) -> None:
         """Record the values that have arrived from a GPU."""
-        self._tensors.collect()
+        self._tensors.collect(on_any_thread=on_any_thread)
 
     def progress(self, step: Any, total: Any, name: Any) -> None:
         changes, log = {}, self._store.part(Log)

@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Callable
-from threading import get_ident
+from threading import Lock, get_ident
 from typing import Any
 
 from trainstat.runtime import clock
@@ -32,7 +32,7 @@ class TensorReader:
     def __init__(self) -> None:
         self._under_way: deque[tuple[Any, int, Any, Callable[[float], None]]] = deque()
         self._thread: int | None = None  # the last to send
-        self._next_batch = 0.0
+        self._next_batch, self._collecting = 0.0, Lock()
 
     def read(self, tensor: Any, deliver: Callable[[float], None]) -> bool:
         """False if it has no value yet. Raises ValueError for one that cannot be read so."""
@@ -51,17 +51,22 @@ class TensorReader:
             self._send(torch, tensor, deliver)
         return True
 
-    def collect(self) -> None:
-        """Deliver what has arrived. A query from another thread could spoil a graph capture."""
-        under_way = self._under_way
-        if under_way and get_ident() == self._thread and not cuda_events.capturing():
-            self._next_batch = clock.monotonic() + _BATCH_SECONDS
-            while under_way and under_way[0][0].query():
-                event, slot, device, deliver = under_way.popleft()
-                cuda_events.give_back(device, event)
-                value = _pinned[0][slot].item()
-                _free_slots.append(slot)
-                deliver(value)
+    def collect(self, *, on_any_thread: bool = False) -> None:
+        """Deliver what has arrived. Another thread than the sender must keep captures away."""
+        under_way, may_ask = self._under_way, on_any_thread or get_ident() == self._thread
+        if not (under_way and may_ask) or cuda_events.capturing():
+            return
+        if self._collecting.acquire(blocking=False):
+            try:
+                self._next_batch = clock.monotonic() + _BATCH_SECONDS
+                while under_way and _has_arrived(under_way[0]):
+                    event, slot, device, deliver = under_way.popleft()
+                    cuda_events.give_back(device, event)
+                    value = _pinned[0][slot].item()
+                    _free_slots.append(slot)
+                    deliver(value)
+            finally:
+                self._collecting.release()
 
     def _send(self, torch: Any, tensor: Any, deliver: Callable[[float], None]) -> None:
         self._thread = get_ident()
@@ -76,6 +81,12 @@ class TensorReader:
         _pinned[0][slot].copy_(tensor.detach().reshape(()).double(), non_blocking=True)
         event = cuda_events.record(torch.cuda.current_stream(tensor.device))
         self._under_way.append((event, slot, tensor.device, deliver))
+
+
+def _has_arrived(sent: tuple[Any, ...]) -> bool:
+    event, _, device, _ = sent
+    with sys.modules["torch"].cuda.device(device):  # a thread starts on device 0
+        return bool(event.query())
 
 
 def _plain(torch: Any, tensor: Any) -> Any:

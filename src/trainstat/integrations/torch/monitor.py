@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -116,7 +117,8 @@ class Monitor:
             self._is_awake = True
             polls = Polls(self.store, self.alive, self._compiler)
             polls.on_training_thread += [self.scalars.collect, follower.read]
-            polls.in_background.append(follower.read_if_absent)
+            from_afar = partial(self.scalars.collect, on_any_thread=True)
+            polls.in_background.append(partial(follower.read_if_absent, from_afar))
             try:
                 self._collector = CycleCollector(self.store, self.alive)
             except (AttributeError, TypeError) as error:

@@ -51,7 +51,8 @@ class Pending:
 
     def _of_nccl(self) -> int | None:
         """Its entries are never read: that would query CUDA events from this thread."""
-        if (status := _status(_NCCL)) or "nccl" not in distributed.get_backend():
+        uses_nccl = "nccl" in distributed.get_backend_config() and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        if (status := _status(_NCCL)) or not uses_nccl:
             return _count(status)
         if _sequence_number():
             self._warn(

@@ -2,6 +2,8 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -40,6 +42,8 @@ class Follower:
         stream, old = torch.cuda.current_stream(device), self.stream
         if old is None or stream.device != old.device or thread is not self._thread:
             with self._reading:
+                for event in filter(None, (self._passed, *(event for event, _ in self._marks))):
+                    cuda_events.give_back(old.device, event)
                 self._let_go()
                 self.stream, self._thread, thread.mark = stream, thread, self.mark
             self.read()
@@ -70,11 +74,13 @@ class Follower:
         finally:
             self._reading.release()
 
-    def read_if_absent(self) -> None:
+    def read_if_absent(self, collect_values: Callable[[], object]) -> None:
         """For another thread. Its queries would spoil a capture, which therefore waits for it."""
         if self._thread and clock.monotonic() - self._asked >= _ABSENT_SECONDS:
             with cuda_events.no_capture_begins:
                 self.read()
+                with suppress(RuntimeError):  # a CUDA error, which `read` reports
+                    collect_values()
 
     def reset(self) -> None:
         self._let_go()

@@ -81,8 +81,9 @@ def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -
     """Record the start of a pass, and return whether it trains. None: it is not measured."""
     if probes.in_backward_pass() != -1:
         return None  # a pass within a pass is a part of it, on whichever thread
-    if graphs.capture and accumulates:
-        loss = None if losses.scaler_is_used or args[0][1:] else losses.of(thread, args[0])
+    if graphs.capture and graphs.capture.thread is thread and accumulates:
+        is_plain = not (losses.scaler_is_used or args[0][1:])  # else it would add to the graph
+        loss = losses.of(thread, args[0]) if is_plain or thread.loss is not None else None
         graphs.capture.losses.append(None if loss is None else loss.detach())
     if thread.inside in (BACKWARD, COMPILE):
         return None

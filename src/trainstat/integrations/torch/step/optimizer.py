@@ -37,7 +37,7 @@ def _before(optimizer: Any) -> None:
         forget_raised(thread, beginning=True)
     if thread.stepping:  # one optimiser's step calls another's, or its base class's
         thread.stepping += 1
-    elif graphs.capture:
+    elif graphs.capture and graphs.capture.thread is thread:
         graphs.capture.optimizers[serial_of(optimizer)] = None
     elif not (thread.pretends or thread.inside == COMPILE):
         if (_len_torch_dispatch_stack() or not thread.learns) and is_traced():
