@@ -61,7 +61,7 @@ def once(expr):
 
 
 def every_copy(expr):
-    """`expr` without the work of choosing one copy, for a maximum, a median or a mean over the ranks."""
+    """`expr` without the work of choosing a copy, for a maximum, median or mean over ranks."""
     return re.sub(r"\$+(?=[a-z])", "$$", expr)
 
 
