@@ -22,5 +22,6 @@ def watch(job, folder, meanwhile):
             rate = 0
         del labels["run"]
         line = lambda t, value=value, rate=rate: value + rate * 60 * t  # noqa: E731
-        history.gauge(name.removeprefix("trainstat_"), line, rank=labels.pop("rank"), more=labels)
+        options = {"rank": labels.pop("rank"), "gaps": [(0, 0.5)]}  # it begins with no alert
+        history.gauge(name.removeprefix("trainstat_"), line, more=labels, **options)
     return history

@@ -115,7 +115,7 @@ def test_with_the_flight_recorder_off_nothing_is_made_up_and_the_culprit_is_name
 
 
 @pytest.mark.usefixtures("simulator")
-@pytest.mark.parametrize("kind", ["ddp", "accelerate"])
+@pytest.mark.parametrize("kind", ["ddp,item", "accelerate"])  # else a host may keep a lead
 def test_a_starved_run_waits_for_as_long_as_its_devices_idle(start, tmp_path, kind):
     with start(kind) as job:
         named(job, "starve:all", ("input_bound", None, "data"))

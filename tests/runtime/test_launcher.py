@@ -7,6 +7,7 @@ import pytest
 import trainstat
 from tests.support.examples import GC
 from tests.support.scrape import scrape
+from trainstat.runtime import launcher
 from trainstat.runtime.launcher import resolve
 
 SRUN = {"SLURM_JOB_ID": "77", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"}
@@ -86,3 +87,11 @@ def test_on_lightnings_later_nodes_the_rank_waits_for_the_process_group(monkeypa
     monkeypatch.setitem(sys.modules, "torch.distributed", group)
     assert exporter.flush(20)
     assert scrape(port).states() == {"7": "running"}
+
+
+def test_a_rank_keeps_the_number_of_a_group_that_it_has_left(monkeypatch):
+    monkeypatch.setattr(launcher, "_left_group", None)
+    with monkeypatch.context() as joined:
+        joined.setattr(launcher, "_torch_rank", lambda: ("1", "2"))
+        launcher.leaves_group()
+    assert launcher.resolve(None, None).rank == "1"

@@ -25,6 +25,8 @@ def symptom(trail: Trail, stretches: list[tuple[Stretch, Seconds]]) -> Symptom |
 
 def find(job: Job) -> Iterator[Finding]:
     waits = {r: seen for r in job.reporting if (seen := r.symptom("input_bound", sure=False))}
+    if any(r.step_seconds and not (r.work or r.pipelined or r in waits) for r in job.reporting):
+        return  # its history is a moment shorter, and may yet show that all ranks are alike
     for culprits in job.blame([rank for rank in waits if waits[rank].is_sure], waits):
         share = fmean(waits[rank].value for rank in culprits.ranks or waits)
         since = waits[culprits.seen].since

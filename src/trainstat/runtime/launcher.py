@@ -21,12 +21,13 @@ _LAUNCHERS = (
 )
 # torchrun makes one up unless it is given an id.
 _RANDOM_ID = re.compile(r"none|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_left_group: tuple[str, str] | None = None
 
 
 def resolve(run: str | None, rank: str | None, program: str | None = None) -> Identity:
     """`program`, by default this script, names a run that neither user nor launcher has named."""
     program = program or (sys.argv[0] if sys.argv else "")
-    found_rank, world_size = _torch_rank() or _launcher_rank() or ("0", None)
+    found_rank, world_size = _torch_rank() or _launcher_rank() or _left_group or ("0", None)
     host = os.environ.get("TRAINSTAT_NODE_NAME") or socket.gethostname() or "localhost"
     return Identity(
         run=run or as_label(_run(program)[:MAX_LENGTH], "run"),
@@ -34,6 +35,13 @@ def resolve(run: str | None, rank: str | None, program: str | None = None) -> Id
         host=as_label(host[:MAX_LENGTH], "host"),
         world_size=world_size,
     )
+
+
+def leaves_group() -> None:
+    """A short job's group can come and go between two snapshots, and nothing else has its rank."""
+    global _left_group
+    if (found := _torch_rank()) and found[0] != "0":
+        _left_group = found
 
 
 def in_process_group() -> bool:

@@ -10,7 +10,7 @@ from trainstat.integrations.torch.patching.probes import acting_for, as_phase, d
 from trainstat.integrations.torch.polls import collectives
 from trainstat.integrations.torch.polls.device import follower
 from trainstat.model.phases import COMMUNICATION, DATA
-from trainstat.runtime import account
+from trainstat.runtime import account, launcher
 
 # Within these, NCCL queues a blocking collective on the caller's stream. No `wait` follows.
 _COLLECTIVES = (
@@ -79,6 +79,7 @@ def _groups(probe: Probe, distributed: Any) -> None:
         # Called from `finally` after a crash, this makes the peers fail, perhaps long before this
         # process ends. So the failure is dated now, which keeps it the first.
         account.failing(sys.exc_info()[1])
+        launcher.leaves_group()
 
     if distributed.is_available():
         c10d = distributed.distributed_c10d
