@@ -24,6 +24,7 @@ COMMANDS = {
     "core: a script that sets PYTHONPATH": "$PY -c pass && PYTHONPATH=$SRC $PY gan.py",
     "core: torchrun": f"exec {TORCHRUN} --nproc-per-node 2 ddp.py ddp",
     "core: mp.spawn": "exec $PY ddp.py spawn",
+    "ranks started by hand": "$PY ddp.py rank 1 & $PY ddp.py rank 0 && wait",
     "FSDP2 in a Slurm step": f"SLURM_PROCID=0 {TORCHRUN} --nproc-per-node 2 ddp.py fsdp",
     "accelerate launch": f"{ACCELERATE} --multi_gpu --num_processes 2 --num_machines 1 "
     "--main_process_port $MASTER_PORT --mixed_precision no --dynamo_backend no accelerated.py",

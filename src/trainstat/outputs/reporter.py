@@ -33,8 +33,10 @@ class _Reading(Struct, frozen=True):
                 return True
         if in_worker:
             # A spawned worker runs the script's top-level start() and watch() again, on a pool
-            # that it never uses. It is a rank only if it measures something.
-            values = (value for name in self.values.values() for value in name.values())
+            # that it never uses. It is a rank only if it measures something, and Python's collector
+            # runs whatever the process does.
+            names = (name for name in self.values.values() if catalog.GC_PAUSE.name not in name)
+            values = (value for name in names for value in name.values())
             return any(v.counts[-1] if isinstance(v, Histogram) else v for v in values)
         return bool(self.values or self.errors["watch"] or self.errors["parse"])
 

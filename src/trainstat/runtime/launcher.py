@@ -22,6 +22,7 @@ _LAUNCHERS = (
 # torchrun makes one up unless it is given an id.
 _RANDOM_ID = re.compile(r"none|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _left_group: tuple[str, str] | None = None
+_is_joining = False
 
 
 def resolve(run: str | None, rank: str | None, program: str | None = None) -> Identity:
@@ -37,9 +38,16 @@ def resolve(run: str | None, rank: str | None, program: str | None = None) -> Id
     )
 
 
+def joins_group() -> None:
+    """Until its peers have come, a process that no launcher has numbered cannot know its rank."""
+    global _is_joining
+    _is_joining = True
+
+
 def leaves_group() -> None:
     """A short job's group can come and go between two snapshots, and nothing else has its rank."""
-    global _left_group
+    global _left_group, _is_joining
+    _is_joining = False
     if (found := _torch_rank()) and found[0] != "0":
         _left_group = found
 
@@ -50,9 +58,9 @@ def in_process_group() -> bool:
 
 
 def is_settled() -> bool:
-    """False on a launcher's later nodes, where only a process group will tell the global rank."""
+    """False where only a process group will tell the rank, as on a launcher's later nodes."""
     rank, _ = _torch_rank() or _launcher_rank() or ("", None)
-    return rank.isdecimal() or _number("NODE_RANK") in (None, "0")
+    return rank.isdecimal() or (not _is_joining and _number("NODE_RANK") in (None, "0"))
 
 
 def may_start_peers() -> bool:

@@ -1,7 +1,9 @@
-"""DDP or FSDP2, under a launcher or by `mp.spawn` with no variables at all."""
+"""DDP or FSDP2: under a launcher, or with no variables at all by `mp.spawn` or by hand."""
 
+import gc
 import os
 import sys
+import threading
 import time
 
 import common
@@ -11,7 +13,9 @@ from torch import distributed
 
 def train(rank, how):
     if how == "spawn":
-        time.sleep(0 if rank else 2.5)  # rank 1 reports before anything has told it its rank
+        # Rank 1 collects its garbage and reports before anything has told it its rank.
+        time.sleep(0 if rank else 2.5)
+        threading.Timer(0.5, gc.collect).start()
         distributed.init_process_group(
             "gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2
         )
@@ -43,5 +47,7 @@ def train(rank, how):
 if __name__ == "__main__":
     if sys.argv[1] == "spawn":
         torch.multiprocessing.spawn(train, args=("spawn",), nprocs=2)
+    elif sys.argv[1] == "rank":
+        train(int(sys.argv[2]), "spawn")
     else:
         train(None, sys.argv[1])

@@ -69,6 +69,7 @@ def _functional(probe: Probe, module: Any) -> None:
 @declare("process groups", "torch.distributed")
 def _groups(probe: Probe, distributed: Any) -> None:
     def joining(args: Args, kwargs: Kwargs) -> bool:
+        launcher.joins_group()
         for monitor in monitors:
             monitor.trains()
             if monitor.finds_loops:
