@@ -197,7 +197,7 @@ groups:
           runbook_url: docs/runbooks.md#trainstatdatastarved
 
   - name: trainstat-stragglers
-    interval: 30s
+    interval: 45s
     rules:
       # A rank's own work in a step, on the high side. That of a pipeline's stage is in units of its own best.
       - record: trainstat:_pace
@@ -414,6 +414,31 @@ groups:
             {{ with printf "last_over_time(trainstat_rank_pid{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Pid {{ . | first | value | printf "%.0f" }}.{{ end }}
           runbook_url: docs/runbooks.md#trainstatrankdied
 
+  - name: trainstat-health
+    interval: 30s
+    rules:
+      # Any in the last 10 minutes; the second half finds those from before the first scrape. Only keys
+      # with "loss" in them count: under a GradScaler, a gradient norm that overflows is ordinary.
+      # So is a `loss_scale`, or a `best_loss` that starts at infinity.
+      - alert: TrainstatLossNotFinite
+        expr: |
+          (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
+           or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
+               unless present_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[1h] offset 10m)))
+          unless on (job, instance, run, rank) trainstat:rank_duplicate
+        labels:
+          severity: critical
+        annotations:
+          summary: The {{ $labels.key }} of run {{ $labels.run }} is not finite on rank {{ $labels.rank }}
+          description: >-
+            In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
+            rank {{ $labels.rank }} of run {{ $labels.run }}.
+          runbook_url: docs/runbooks.md#trainstatlossnotfinite
+
+  # Silence is judged in minutes, and these errors end no job by themselves.
+  - name: trainstat-silences-and-errors
+    interval: 60s
+    rules:
       # The last heartbeat of each rank that was running then and is not live now. `topk` forgets one
       # that restarted on another node. The last clause finds an ending that only the other route told.
       - record: trainstat:rank_heartbeat_timestamp_seconds:silent
@@ -484,31 +509,6 @@ groups:
             reports no longer reach Prometheus.
           runbook_url: docs/runbooks.md#trainstatrunvanished
 
-  - name: trainstat-health
-    interval: 30s
-    rules:
-      # Any in the last 10 minutes; the second half finds those from before the first scrape. Only keys
-      # with "loss" in them count: under a GradScaler, a gradient norm that overflows is ordinary.
-      # So is a `loss_scale`, or a `best_loss` that starts at infinity.
-      - alert: TrainstatLossNotFinite
-        expr: |
-          (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
-           or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
-               unless present_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[1h] offset 10m)))
-          unless on (job, instance, run, rank) trainstat:rank_duplicate
-        labels:
-          severity: critical
-        annotations:
-          summary: The {{ $labels.key }} of run {{ $labels.run }} is not finite on rank {{ $labels.rank }}
-          description: >-
-            In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
-            rank {{ $labels.rank }} of run {{ $labels.run }}.
-          runbook_url: docs/runbooks.md#trainstatlossnotfinite
-
-  # Warnings that can wait. Most need more history than the page keeps.
-  - name: trainstat-trends
-    interval: 60s
-    rules:
       # Any in the last 10 minutes. The second half finds one from before the first scrape, and holds
       # it after the rank has gone. Not critical: one that ends the rank also sets off TrainstatRankDied.
       - alert: TrainstatOutOfMemory
@@ -547,25 +547,35 @@ groups:
             affected, but some of its metrics may be missing.
           runbook_url: docs/runbooks.md#trainstatexportererrors
 
+  # Warnings that can wait. Most need more history than the page keeps.
+  - name: trainstat-trends
+    interval: 120s
+    rules:
+      # Of each rank in a run with a leak, so that the alert costs nothing elsewhere.
+      - record: trainstat:_memory
+        expr: |
+          trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) sgn(
+            (timestamp(trainstat_rank_info) and on (namespace, run) last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
+            >= ignoring (host, world_size, version) group_left () trainstat:_reported
+          )
+
+      - record: trainstat:_memory_limit
+        expr: 0 * trainstat:_memory + ignoring (host) group_left () trainstat_rank_memory_limit_bytes
+
       # Bytes an hour.
       - record: trainstat:_leak
         expr: |
           3600 * max without (cause, sure) (last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
-          * ignoring (host, world_size, version) group_left (host)
-            sgn(timestamp(trainstat_rank_info) >= ignoring (host, world_size, version) group_left () trainstat:_reported)
+          * ignoring (host) group_left (host) sgn(trainstat:_memory)
 
       # A run's ranks on one host, or in one pod, are taken to share their limit, unless together they are already over it.
       - alert: TrainstatHostMemoryFilling
         expr: |
-          trainstat:_leak > ignoring (host) group_left () (trainstat_rank_memory_limit_bytes - trainstat_rank_memory_bytes)
+          trainstat:_leak > trainstat:_memory_limit - trainstat:_memory
           or trainstat:_leak and on (namespace, run, host, pod)
             sum by (namespace, run, host, pod) (trainstat:_leak) > (
-              max by (namespace, run, host, pod) (0 * trainstat:_leak + ignoring (host) group_left () trainstat_rank_memory_limit_bytes)
-              - sum by (namespace, run, host, pod) (
-                trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) (
-                  sgn(timestamp(trainstat_rank_info) >= ignoring (host, world_size, version) group_left () trainstat:_reported)
-                )
-              ) > 0
+              max by (namespace, run, host, pod) (trainstat:_memory_limit)
+              - sum by (namespace, run, host, pod) (trainstat:_memory) > 0
             )
         for: 20m
         labels:

@@ -158,7 +158,7 @@ spec:
               {{ $value | humanizePercentage }} of its time waiting for batches.
             runbook_url: docs/runbooks.md#trainstatdatastarved
     - name: trainstat-stragglers
-      interval: 30s
+      interval: 45s
       rules:
         - record: trainstat:_pace
           expr: |
@@ -323,6 +323,26 @@ spec:
               {{ with printf "last_over_time(trainstat_rank_info{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Host {{ . | first | label "host" }}.{{ end }}
               {{ with printf "last_over_time(trainstat_rank_pid{run=%q,rank=%q,instance=%q}[30m])" $labels.run $labels.rank $labels.instance | query }}Pid {{ . | first | value | printf "%.0f" }}.{{ end }}
             runbook_url: docs/runbooks.md#trainstatrankdied
+    - name: trainstat-health
+      interval: 30s
+      rules:
+        - alert: TrainstatLossNotFinite
+          expr: |
+            (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
+             or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
+                 unless present_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[1h] offset 10m)))
+            unless on (job, instance, run, rank) trainstat:rank_duplicate
+          labels:
+            severity: critical
+          annotations:
+            summary: The {{ $labels.key }} of run {{ $labels.run }} is not finite on rank {{ $labels.rank }}
+            description: >-
+              In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
+              rank {{ $labels.rank }} of run {{ $labels.run }}.
+            runbook_url: docs/runbooks.md#trainstatlossnotfinite
+    - name: trainstat-silences-and-errors
+      interval: 60s
+      rules:
         - record: trainstat:rank_heartbeat_timestamp_seconds:silent
           expr: |
             topk by (namespace, run, rank) (1,
@@ -384,26 +404,6 @@ spec:
               Run {{ $labels.run }} is gone, and no rank said why. It was cancelled or killed, or its
               reports no longer reach Prometheus.
             runbook_url: docs/runbooks.md#trainstatrunvanished
-    - name: trainstat-health
-      interval: 30s
-      rules:
-        - alert: TrainstatLossNotFinite
-          expr: |
-            (increase(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
-             or (max_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*", key!~"(?i).*(scale|best|min_).*"}[10m]) > 0
-                 unless present_over_time(trainstat_training_nonfinite_total{key=~"(?i).*loss.*"}[1h] offset 10m)))
-            unless on (job, instance, run, rank) trainstat:rank_duplicate
-          labels:
-            severity: critical
-          annotations:
-            summary: The {{ $labels.key }} of run {{ $labels.run }} is not finite on rank {{ $labels.rank }}
-            description: >-
-              In the last 10 minutes, {{ $labels.key }} was NaN or infinite in loop {{ $labels.name }} on
-              rank {{ $labels.rank }} of run {{ $labels.run }}.
-            runbook_url: docs/runbooks.md#trainstatlossnotfinite
-    - name: trainstat-trends
-      interval: 60s
-      rules:
         - alert: TrainstatOutOfMemory
           expr: |
             (increase(trainstat_pool_out_of_memory_errors_total[10m]) > 0
@@ -435,22 +435,28 @@ spec:
               server{{ end }} had {{ $labels.kind }} errors in the last 10 minutes. Training is not
               affected, but some of its metrics may be missing.
             runbook_url: docs/runbooks.md#trainstatexportererrors
+    - name: trainstat-trends
+      interval: 120s
+      rules:
+        - record: trainstat:_memory
+          expr: |
+            trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) sgn(
+              (timestamp(trainstat_rank_info) and on (namespace, run) last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
+              >= ignoring (host, world_size, version) group_left () trainstat:_reported
+            )
+        - record: trainstat:_memory_limit
+          expr: 0 * trainstat:_memory + ignoring (host) group_left () trainstat_rank_memory_limit_bytes
         - record: trainstat:_leak
           expr: |
             3600 * max without (cause, sure) (last_over_time(trainstat:_symptom{cause="memory_leak"}[2m]))
-            * ignoring (host, world_size, version) group_left (host)
-              sgn(timestamp(trainstat_rank_info) >= ignoring (host, world_size, version) group_left () trainstat:_reported)
+            * ignoring (host) group_left (host) sgn(trainstat:_memory)
         - alert: TrainstatHostMemoryFilling
           expr: |
-            trainstat:_leak > ignoring (host) group_left () (trainstat_rank_memory_limit_bytes - trainstat_rank_memory_bytes)
+            trainstat:_leak > trainstat:_memory_limit - trainstat:_memory
             or trainstat:_leak and on (namespace, run, host, pod)
               sum by (namespace, run, host, pod) (trainstat:_leak) > (
-                max by (namespace, run, host, pod) (0 * trainstat:_leak + ignoring (host) group_left () trainstat_rank_memory_limit_bytes)
-                - sum by (namespace, run, host, pod) (
-                  trainstat_rank_memory_bytes * ignoring (host, world_size, version) group_left (host) (
-                    sgn(timestamp(trainstat_rank_info) >= ignoring (host, world_size, version) group_left () trainstat:_reported)
-                  )
-                ) > 0
+                max by (namespace, run, host, pod) (trainstat:_memory_limit)
+                - sum by (namespace, run, host, pod) (trainstat:_memory) > 0
               )
           for: 20m
           labels:
