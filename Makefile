@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 CONDA_TOOLS := kustomize docker-compose kubernetes-server kubernetes-client etcd
 
-FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|opentelemetry|prometheus|requests|rich|wrapt)[a-z-]*>=[0-9.]+' pyproject.toml | tr '>' =)
+FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|nvidia|opentelemetry|prometheus|requests|rich|wrapt)[a-z-]*>=[0-9.]+' pyproject.toml | tr '>' =)
 # The tests that need only Python. Most wait on other processes, so more workers than cores pay.
 QUICK := -n 6 --dist worksteal -m "not full"
 

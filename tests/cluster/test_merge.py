@@ -166,5 +166,6 @@ def test_a_summary_takes_its_own_attempt(run, clock):
     again.history = run.history
     again.train(20)
     found = again.history.status().runs
-    own = run.history.histories["node1"].status().runs
-    assert tuple(whole_job._with_others(each, found) for each in own) == found
+    others = [answer for answer in run.history.answers() if answer.source != "node1"]
+    attempts, _ = whole_job.judge(run.history.report("node1"), others)
+    assert [attempt.whole.ranks for attempt in attempts] == [each.ranks for each in found[::-1]]

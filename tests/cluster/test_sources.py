@@ -110,7 +110,8 @@ def test_serve_shows_its_sources_on_the_page(machines, serve, jobs, port):
 class TestRecord:
     def write(self, machines, folder):
         for name in machines.histories:
-            record.Recorder(folder, name, lambda name=name: machines.report(name)).finish(print, 30)
+            recorder = record.Recorder(folder, name, lambda name=name: machines.report(name))
+            recorder.do(recorder.close, 30)
 
     def test_it_is_the_owners_alone_and_tells_the_same(self, machines, tmp_path):
         self.write(machines, folder := tmp_path / "new/record")
@@ -146,12 +147,12 @@ class TestRecord:
     def test_a_directory_that_stands_still_is_not_waited_for(self, machines, tmp_path, monkeypatch):
         release, called = threading.Event(), []
         monkeypatch.setattr(record.Path, "mkdir", lambda *_, **__: release.wait(60))
-        record.Recorder(tmp_path, "node0", lambda: machines.report("node0")).finish(
-            called.append, 0.1
-        )
+        recorder = record.Recorder(tmp_path, "node0", lambda: machines.report("node0"))
+        recorder.do(lambda: called.append(True), 0.1)
+        recorder.close()
         assert called == []
         release.set()
-        assert wait_for(lambda: called) == [tmp_path]
+        assert wait_for(lambda: called)
 
     @pytest.mark.full
     def test_one_that_cannot_be_written_costs_the_job_one_warning(self, jobs, tmp_path):

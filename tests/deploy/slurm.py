@@ -57,7 +57,7 @@ class Slurm:
 
     def submit(self, script, *arguments, **variables):
         """Submit a shipped script, cut down to this cluster's size. Returns the job's id."""
-        size = ["--nodes=1", "--gpus-per-node=2"] if script == "train.sbatch" else []
+        size = ["--nodes=1", "--gpus-per-node=2"] if script != "shared-node.sbatch" else []
         path = ROOT / "deploy/slurm" / script
         return self("sbatch", "--parsable", *size, path, *arguments, **variables)
 
@@ -69,9 +69,11 @@ class Slurm:
     def output(self, job):
         return (self.folder / f"slurm-{job}.out").read_text()
 
-    def wait(self, job):
+    def wait(self, job, seconds=300):
         """Wait until the job is over, and return its state and exit status."""
-        wait_for(lambda: job not in self("squeue", "-h", "-o%i").split(), timeout=300, interval=0.5)
+        wait_for(
+            lambda: job not in self("squeue", "-h", "-o%i").split(), timeout=seconds, interval=0.5
+        )
         fields = self.job(job)
         return fields["JobState"], int(fields["ExitCode"].partition(":")[0])
 

@@ -1,6 +1,8 @@
 """The batch scripts under a real Slurm: `train.sbatch` is scraped, `shared-node.sbatch` pushes."""
 
+import json
 import os
+import signal
 import sys
 import time
 from importlib.util import find_spec
@@ -8,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.test_status import status
 from tests.deploy.slurm import MEMORY, cluster
 from tests.support import ROOT, free_port, wait_for
+from tests.support.jobs import on_demand_servers
 from tests.support.scrape import scrape
 from tests.support.servers import prometheus, victoria_metrics
 
@@ -126,6 +130,51 @@ def test_the_endpoint_of_a_failed_job_stays_to_tell_why(slurm, port, tmp_path):
     assert f"mem={MEMORY}M" in slurm("squeue", "-h", "-O", "tres-alloc:200")
     scraped.touch()
     assert slurm.wait(job) == ("FAILED", 1)
+
+
+def test_a_job_that_hangs_is_stopped_requeued_and_explained_afterwards(slurm, port, tmp_path):
+    program = Path(__file__).with_name("resuming_job.py")
+    job = slurm.submit("requeue.sbatch", program, tmp_path, RECORDS=tmp_path)
+    assert slurm.wait(job, 500) == ("COMPLETED", 0), slurm.output(job)
+    for server in on_demand_servers(port):
+        os.kill(server, signal.SIGKILL)
+    found = json.loads(status(tmp_path / job, "--json"))
+    second, first = found["runs"]
+    [finding], [goodput] = first["findings"], found["goodput"]
+    line = program.read_text().splitlines().index("            time.sleep(3600)  # the hang") + 1
+    assert (finding["rank"], f"at resuming_job.py:{line}." in finding["message"]) == ("1", True)
+    assert (first["command"]["status"], second["state"]) == (75, "finished")
+
+    steps = [[*map(float, row.split())] for row in (tmp_path / "steps-1").read_text().splitlines()]
+    assert [step for step, *_ in steps] == [*range(130), *range(80, 150)]
+    useful = sum({step: ended - began for step, began, ended in steps}.values())
+    truth, stopped = useful / (second["end"]["time"] - first["command"]["started"]), first["end"]
+    print(f"stopped after {stopped['time'] - steps[129][2]:.0f} s", goodput, truth)  # for `-s`
+    assert stopped["time"] - steps[129][2] < 120
+    assert goodput["share"] == pytest.approx(truth, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("error", "excluded"),
+    [("CUDA error: uncorrectable ECC error encountered", True), ("a bug", False)],
+)
+def test_only_a_broken_gpu_has_its_node_excluded(slurm, tmp_path, error, excluded):
+    code = f"import trainstat; trainstat.start(); trainstat.step(1); raise RuntimeError({error!r})"
+    (program := tmp_path / "fail.py").write_text(code)
+    job = slurm.submit("requeue.sbatch", program, RECORDS=tmp_path)
+    if excluded:
+        wait_for(lambda: slurm.job(job)["ExcNodeList"] == "localhost", timeout=240, interval=0.5)
+        assert slurm.job(job)["Restarts"] == "1"
+    else:
+        assert (slurm.wait(job), slurm.job(job)["Restarts"]) == (("FAILED", 1), "0")
+
+
+def test_the_requeues_are_bounded(slurm, tmp_path):
+    (torchrun := tmp_path / "torchrun").write_text("#!/bin/sh\nexit 75\n")
+    torchrun.chmod(0o755)
+    variables = {"RECORDS": tmp_path, "MAX_RESTARTS": 1, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    job = slurm.submit("requeue.sbatch", "train.py", **variables)
+    assert (slurm.wait(job), slurm.job(job)["Restarts"]) == (("FAILED", 75), "1")
 
 
 def test_a_shared_node_job_without_a_collector_says_so(slurm):

@@ -7,6 +7,7 @@ The file holds words of the form FAULT:RANK[:PLACE], where the rank may be `all`
 
 kernel:R:forward|backward|optimizer  a kernel that never ends
 hang:R:data|forward|backward         the host stands still until the order is withdrawn
+error:R:memory|access|ecc            forward raises as PyTorch does for that
 slow_device:R                        kernels take 30% longer
 slow_host:R                          the host sleeps for 0.3 s in forward
 starve:R, data:R                     a batch takes 0.3 s to load, or 0.05 s
@@ -33,6 +34,11 @@ OPTIONS, ORDERS = dict(word.partition("=")[::2] for word in WORDS), Path(sys.arg
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 BATCH, BATCHES, WIDTH, CYCLES_PER_KERNEL = 4, 50, 12, 500_000
+ERRORS = {
+    "memory": torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."),
+    "access": RuntimeError("CUDA error: an illegal memory access was encountered"),
+    "ecc": RuntimeError("CUDA error: uncorrectable ECC error encountered"),
+}
 orders = []
 
 
@@ -86,6 +92,9 @@ class Model(nn.Module):
         self.first, self.second = Block(), Block()
 
     def forward(self, x):
+        for kind, error in ERRORS.items():
+            if has("error", kind):
+                raise error
         if has("slow_host"):
             time.sleep(0.3)
         x = self.first(x)

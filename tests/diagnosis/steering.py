@@ -18,13 +18,14 @@ def brief(findings):
 
 
 class Steered:
-    def __init__(self, kind, folder, orders="", program=(_SCRIPT,), **environment):
+    def __init__(self, kind, folder, orders="", program=(_SCRIPT,), options=(), **environment):
         self.port = free_port()
         self.orders, self.log, self.summary = (folder / f"{self.port}.{x}" for x in "ols")
         self.give(orders)
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
         launcher = [] if kind.startswith("alone") else [*launcher, f"--master-port={free_port()}"]
-        run = ["-m", "trainstat", "run", f"--port={self.port}", f"--summary={self.summary}", "--"]
+        run = ["-m", "trainstat", "run", f"--port={self.port}", f"--summary={self.summary}"]
+        run += [*options, "--"]
         command = [sys.executable, *run, sys.executable, *launcher, *program, kind, self.orders]
         environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **environment}
         with open(self.log, "w") as log:

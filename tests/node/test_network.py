@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import wait_for
-from tests.support.jobs import node_directory
+from tests.support.jobs import remains
 from tests.support.namespaces import unshare
 from tests.support.scrape import Scrape, scrape
 
@@ -38,7 +38,7 @@ def test_each_network_serves_its_own_ranks(jobs, port, container):
     assert scrape(port).states() == {"0": "running"}
 
     assert outside.end() == 0
-    wait_for(lambda: not node_directory(port).exists())
+    wait_for(lambda: not remains(port))
     late = jobs.python(under=["nsenter", f"--net=/proc/{container.process.pid}/ns/net"])
     late.run(START.format(2))
     assert Scrape(container.run(SCRAPE)).states() == {"1": "running", "2": "running"}

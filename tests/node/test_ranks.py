@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.support import free_port, servers, wait_for
-from tests.support.jobs import node_directory, on_demand_server, on_demand_servers
+from tests.support.jobs import node_directory, on_demand_server, on_demand_servers, remains
 from tests.support.scrape import scrape
 
 BUSY = """
@@ -81,7 +81,7 @@ def test_a_killed_server_is_replaced(jobs, port):
     assert on_demand_server(port) != first
 
 
-def test_a_short_jobs_last_values_outlive_it_and_then_nothing_is_left(jobs, port):
+def test_a_short_jobs_last_values_outlive_it_and_then_only_its_run_is_kept(jobs, port):
     job = jobs.script(
         "trainstat.start()\nfor _ in range(100): trainstat.step(3); time.sleep(0.01)",
         TRAINSTAT_LINGER=5,
@@ -91,7 +91,7 @@ def test_a_short_jobs_last_values_outlive_it_and_then_nothing_is_left(jobs, port
     assert scrape(port).value("training_samples_total") == 300
     assert scrape(port).states() == {"0": "finished"}
     wait_for(lambda: not on_demand_servers(port))
-    assert list(node_directory(port).parent.iterdir()) == []
+    assert (remains(port), len([*node_directory(port).glob("runs/*")])) == ([], 1)
     with pytest.raises(OSError, match="refused"):
         scrape(port)
 

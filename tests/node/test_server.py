@@ -12,7 +12,7 @@ import pytest
 import trainstat
 from tests.support import get, wait_for
 from tests.support.examples import GC
-from tests.support.jobs import node_directory, on_demand_server, on_demand_servers
+from tests.support.jobs import node_directory, on_demand_server, on_demand_servers, remains
 from tests.support.receivers import HttpReceiver, points
 from tests.support.scrape import scrape
 from trainstat.node import daemon, signature
@@ -47,7 +47,7 @@ def test_the_endpoint_stays_up_for_a_process_with_no_data_yet(jobs, port):
     wait_for(lambda: "1" not in scrape(port).states())  # the idle one may be shown by now
     assert on_demand_server(port) == server
     idle.process.kill()
-    wait_for(lambda: not node_directory(port).exists())
+    wait_for(lambda: not remains(port))
 
 
 def test_in_threads_the_ranks_take_turns_and_start_no_process(jobs, port):

@@ -93,6 +93,11 @@ def node_directory(port):
     return Path(os.environ["TRAINSTAT_DIR"], f"trainstat-{os.geteuid()}-{port}")
 
 
+def remains(port):
+    """What is in the node directory, beside the runs that are kept."""
+    return [path.name for path in node_directory(port).glob("*") if path.name != "runs"]
+
+
 def on_demand_servers(port):
     """The ids of the server processes that this test's ranks started for `port`."""
     marks = [os.path.realpath(os.environ["TRAINSTAT_DIR"]) + '"', f'"port":{port},']

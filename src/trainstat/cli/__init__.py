@@ -2,6 +2,7 @@
 
 import click
 
+from trainstat.cli.compare import compare
 from trainstat.cli.demo import demo
 from trainstat.cli.parse import parse
 from trainstat.cli.run import run
@@ -11,7 +12,7 @@ from trainstat.version import __version__
 
 
 @click.group(
-    commands=[demo, parse, run, serve, status],
+    commands=[compare, demo, parse, run, serve, status],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="trainstat")

@@ -7,7 +7,7 @@ import click
 from trainstat.cli.options import endpoint_options, run_option, usage_errors
 from trainstat.runtime import config
 
-FAULTS = ("hang", "straggler", "crash", "nan", "leak")
+FAULTS = ("hang", "straggler", "crash", "nan", "leak", "memory")
 _SECONDS: dict[str, Any] = {"type": click.FloatRange(min=0), "metavar": "SECONDS"}
 _RANK: dict[str, Any] = {"type": click.IntRange(min=0), "metavar": "RANK"}
 
@@ -27,6 +27,9 @@ _RANK: dict[str, Any] = {"type": click.IntRange(min=0), "metavar": "RANK"}
 @click.option("--fault", type=click.Choice(FAULTS, case_sensitive=False), help="Break one rank.")
 @click.option("--fault-after", **_SECONDS, help="When the fault begins; after 20 s by default.")
 @click.option("--fault-rank", **_RANK, help="The rank that breaks; the last by default.")
+@click.option(
+    "--save-every", type=click.IntRange(min=1), metavar="STEPS", help="Stop for slow checkpoints."
+)
 @run_option
 @endpoint_options
 def demo(
@@ -38,6 +41,7 @@ def demo(
     fault: str | None,
     fault_after: float | None,
     fault_rank: int | None,
+    save_every: int | None,
     run: str | None,
     **settings: Any,
 ) -> None:
@@ -60,7 +64,7 @@ def demo(
     from trainstat.demo.launcher import launch
     from trainstat.demo.plan import Plan
 
-    plans = [Plan(steps, duration) for _ in range(ranks)]
+    plans = [Plan(steps, duration, save_every) for _ in range(ranks)]
     plans[spike_rank].spike_after = spike_after
     plans[fault_rank].fault = fault
     plans[fault_rank].fault_after = 20.0 if fault_after is None else fault_after

@@ -1,12 +1,18 @@
 import logging
 import os
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from trainstat.cli.options import as_variables, endpoint_options, run_option, usage_errors
+from trainstat.model.finding import Cause
 from trainstat.runtime import config, roster
+
+if TYPE_CHECKING:
+    from trainstat.launch.overseer import Wishes
+
+_STOP_AFTER = 15.0
 
 rank_offset_option = click.option(
     "--rank-offset",
@@ -39,7 +45,23 @@ rank_offset_option = click.option(
     metavar="DIR",
     help="Keep a record there, which all of the job's machines may share, for `trainstat status`.",
 )
-@click.option("--quiet", is_flag=True, help="Print neither the page's address nor a summary.")
+@click.option("--quiet", is_flag=True, help="Print no findings, address or summary.")
+@click.option(
+    "--on-finding",
+    metavar="CMD",
+    help="Run this in a shell for each new finding, which it gets as a line of JSON on its stdin.",
+)
+@click.option(
+    "--stop-on",
+    metavar="CAUSE[,CAUSE]",
+    multiple=True,
+    help=f"End the job at such a finding, and exit with 75. Causes: {', '.join(get_args(Cause))}.",
+)
+@click.option(
+    "--stop-after",
+    metavar="SECONDS",
+    help=f"How long the grounds for a stop must last; {_STOP_AFTER:g} by default.",
+)
 def run(
     command: tuple[str, ...],
     run: str | None,
@@ -48,6 +70,9 @@ def run(
     summary_file: str | None,
     record: str | None,
     quiet: bool,
+    on_finding: str | None,
+    stop_on: tuple[str, ...],
+    stop_after: str | None,
     **settings: Any,
 ) -> None:
     """Run a command, measure the PyTorch programs that it starts, and export printed stats.
@@ -61,10 +86,13 @@ def run(
     if os.name != "posix":
         raise click.ClickException("`run` needs Linux or macOS")
     from trainstat.launch import child, instrumenting
+    from trainstat.launch.overseer import Wishes
 
     child.fill_standard_streams()
     logging.getLogger("trainstat").setLevel(logging.WARNING)  # no start-up line
     with usage_errors():
+        stop = _stop(stop_on, stop_after)
+        wishes = Wishes(summary_file, record, quiet, on_finding, *stop, {**os.environ})
         if not (disabled := config.disabled()):
             config.ranks_per_sample()
             os.environ.update(instrumenting.environment(config.instrument() and not no_instrument))
@@ -73,11 +101,21 @@ def run(
     try:
         if disabled:
             child.become(command)
-        status = _run(command, run, rank_offset, settings, summary_file, record, quiet)
+        status = _run(command, run, rank_offset, settings, wishes)
     except OSError as error:
         click.echo(f"trainstat: cannot run {command[0]!r}: {error.strerror}", err=True)
         status = 127 if isinstance(error, FileNotFoundError) else 126  # as shells do
     child.end_like(status)
+
+
+def _stop(given: tuple[str, ...], after: str | None) -> tuple[frozenset[str], float]:
+    causes = frozenset(word.strip().lower() for each in given for word in each.split(","))
+    if unknown := sorted(causes - set(get_args(Cause))):
+        raise ValueError(f"--stop-on: {unknown[0]!r} is none of {', '.join(get_args(Cause))}")
+    if after is not None and not causes:
+        raise ValueError("--stop-after needs --stop-on")
+    seconds = config.setting("--stop-after", after, "", config.duration)
+    return causes, _STOP_AFTER if seconds is None else seconds
 
 
 def _can_create(file: str) -> bool:
@@ -90,28 +128,22 @@ def _run(
     run: str | None,
     offset: int,
     settings: dict[str, Any],
-    summary_file: str | None,
-    record: str | None,
-    quiet: bool,
+    wishes: "Wishes",
 ) -> int:
     from trainstat.launch import child
+    from trainstat.launch.overseer import Overseer
     from trainstat.launch.ranks import Ranks, Setup
-    from trainstat.launch.summary import Summarizer
 
     # Or every Rust project's run would be called "cargo".
     program = os.getcwd() if os.path.basename(command[0]) == "cargo" else command[0]
     with closing(roster.Roster()) as reporting, ExitStack() as stack:
         with usage_errors():
-            summarizer = Summarizer(
-                reporting, config.endpoint(**settings), summary_file, record, quiet
-            )
-            stack.callback(summarizer.close)
+            overseer = Overseer(reporting, config.endpoint(**settings), command, wishes)
+            stack.callback(overseer.close)
             ranks = Ranks(Setup(program, run, offset, settings, reporting))
             ranks.publish()
         # For the ranks that report for themselves.
         os.environ.update(as_variables(settings), **{roster.VARIABLE: reporting.path})
         if run:
             os.environ["TRAINSTAT_RUN"] = run
-        status = child.run(command, ranks)
-        summarizer.report(status)
-        return status
+        return overseer.finish(child.run(command, ranks, overseer.stopper.adopt))

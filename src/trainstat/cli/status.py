@@ -33,8 +33,8 @@ _Answer = dict[str, Any] | Exception
 @click.option(
     "--check",
     is_flag=True,
-    help="Exit with 0 without findings, 1 if a source has no answer, 3 with a finding in a live "
-    "run, and 4 with findings only in ended runs.",
+    help="Exit with 0 without findings, 1 if a named source has no answer, 3 with a finding in "
+    "a live run, and 4 with findings only in ended runs.",
 )
 def status(
     url: tuple[str, ...],
@@ -48,9 +48,10 @@ def status(
 ) -> None:
     """Show a job's findings, runs and ranks, as its status page does.
 
-    A SOURCE is a server such as node7 or https://node7:23640, a list such as node[01-16], or the
-    directory of `trainstat run --record`. All are judged together. With none, it asks this
-    machine's server, which the TRAINSTAT_* variables lead to, and a Slurm allocation's others.
+    A SOURCE is a server such as node7 or https://node7:23640, a list such as node[01-16], the
+    directory of `trainstat run --record` or the file of `--summary`. All are judged together. With
+    none, it shows your runs on this machine, which the TRAINSTAT_* variables lead to, and asks a
+    Slurm allocation's other machines.
     """
     from trainstat.cli.terminal import screen
     from trainstat.cluster.sources import Sources

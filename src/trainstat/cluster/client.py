@@ -34,6 +34,7 @@ class Client:
         own = msgspec.structs.replace(own, host=_LOOPBACK.get(own.host, own.host))
         self.token, self.is_named = own.token, True
         self.url = own.url() if url is None else _complete(url, own)
+        self.name = self.url
         self._parts = urlsplit(self.url)
         check_name, is_tls = url is not None or not own.tls_cert, self._parts.scheme == "https"
         self._tls = _trust(ca_cert, own.tls_cert, check_name=check_name) if is_tls else None

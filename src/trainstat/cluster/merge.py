@@ -7,18 +7,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trainstat.cluster import charts
+from trainstat.diagnosis import advice
 from trainstat.diagnosis.job import Job, in_order
 from trainstat.diagnosis.judge import judge, kept
 from trainstat.diagnosis.nonfinite import is_loss
 from trainstat.model.facts import Facts, shifted
 from trainstat.model.finding import Finding, gravest_first
 from trainstat.model.report import Moment, Part, Report
-from trainstat.model.status import Rank, Run, Source, Status
-from trainstat.outputs.status import document, verdicts
+from trainstat.model.status import Command, Rank, Run, Source, Status
+from trainstat.outputs.status import document, goodput, verdicts
 from trainstat.outputs.status.figures import over
-
-_NOT_NOW = dict.fromkeys(("phase", "phases", "device", "step_seconds", "cpu_cores"))
-_NOT_NOW |= dict.fromkeys(("steps_per_second", "samples_per_second"))
 
 
 class Answer(Struct, frozen=True):
@@ -26,6 +24,7 @@ class Answer(Struct, frozen=True):
     report: Report | None = None
     made: float = 0.0  # when that was, by our clock
     problem: str | None = None  # with a report: it is too old to say what its live ranks do now
+    judged: tuple[Run, ...] = ()  # of a summary, which has no facts
 
 
 class _Part(Struct):
@@ -38,16 +37,31 @@ class _Part(Struct):
 
 
 def merge(answers: Sequence[Answer], now: float) -> Status:
+    runs = [run for run, _ in attempts(answers, now)]
+    runs += [run for answer in answers for run in answer.judged]
+    runs.sort(key=lambda run: -run.started)
+    # A source that gives several answers has no problem while one of them is fresh.
+    fresh = {a.source for a in answers if a.problem is None or _is_superseded(a, runs)}
+    problems = {a.source: None if a.source in fresh else a.problem for a in answers}
+    sources = tuple(Source(*each) for each in problems.items())
+    return replace(document.of(runs, now, {}), sources=sources)
+
+
+def attempts(answers: Sequence[Answer], now: float) -> list[tuple[Run, Job]]:
+    """Each with the facts that it was judged by. The latest first."""
     parts = [*_distinct(answers, now)]
     if any(answer.problem for answer in answers):  # a rank that is missing may have joined
         for part in parts:
             part.ranks = [replace(rank, node_ranks=None) for rank in part.ranks]
-    runs = [_judged(attempt, now) for attempt in reversed(_attempts(parts))]
-    # A source that gives several answers has no problem while one of them is fresh.
-    fresh = {answer.source for answer in answers if answer.problem is None}
-    problems = {a.source: None if a.source in fresh else a.problem for a in answers}
-    sources = tuple(Source(*each) for each in problems.items())
-    return replace(document.of(runs, now, {}), sources=sources)
+    return [_judged(attempt, now) for attempt in reversed(_attempts(parts))]
+
+
+def _is_superseded(answer: Answer, runs: list[Run]) -> bool:
+    """Whether it is the last word of an attempt that was killed, and has been followed since."""
+    if not (answer.report and answer.report.parts[-1:] and answer.report.parts[-1].run.command):
+        return False
+    names = {part.run.name for part in answer.report.parts}
+    return any(run.name in names and run.started > answer.made for run in runs)
 
 
 def _distinct(answers: Sequence[Answer], now: float) -> Iterable[_Part]:
@@ -78,20 +92,21 @@ def _by_our_clock(answer: Answer, part: Part, now: float, machine: str) -> _Part
 
     ranks = as_of_now(part.latest)
     before = as_of_now(part.before_end) if part.before_end else ranks
+    command = part.run.command
     is_live = any(rank.ending is None for rank in ranks)
     run = replace(
         part.run,
         started=part.run.started + ahead,
         ranks=tuple(_shifted(rank, ahead) for rank in part.run.ranks),
         chart_times=tuple(time + ahead for time in part.run.chart_times),
+        command=command and replace(command, started=command.started + ahead),
     )
     if not is_live:
         return _Part(run, ranks, before, max(rank.ended for rank in ranks))
     if answer.problem is None:
         return _Part(run, ranks, before, float("inf"))
-    shown = tuple(rank if rank.end else replace(rank, loops=(), **_NOT_NOW) for rank in run.ranks)
-    run = replace(run, state="unknown", ranks=shown)
-    return _Part(run, [rank for rank in ranks if rank.ending], before, answer.made)
+    ended = [rank for rank in ranks if rank.ending]
+    return _Part(verdicts.unheard(run), ended, before, answer.made)
 
 
 def _shifted(rank: Rank, by: float) -> Rank:
@@ -115,14 +130,17 @@ def _attempts(parts: list[_Part]) -> list[list[_Part]]:
     return attempts
 
 
-def _judged(parts: list[_Part], now: float) -> Run:
+def _judged(parts: list[_Part], now: float) -> tuple[Run, Job]:
     name = parts[0].run.name
     job = Job(name, (rank for part in parts for rank in part.ranks), now)
     findings: list[Finding] = judge(job)
+    known = job
     if job.is_ending:
-        earlier = judge(Job(name, (rank for part in parts for rank in part.before), now))
-        findings += kept(job, findings, earlier)
-    return verdicts.apply(_joined([part.run for part in parts]), job, gravest_first(findings))
+        before = Job(name, (rank for part in parts for rank in part.before), now)
+        findings += kept(job, findings, judge(before))
+        known = max(job, before, key=lambda each: len(each.ranks))
+    run = replace(_joined([part.run for part in parts]), advice=advice.find(known, findings))
+    return verdicts.apply(run, job, gravest_first(findings)), job
 
 
 def _joined(runs: list[Run]) -> Run:
@@ -134,6 +152,7 @@ def _joined(runs: list[Run]) -> Run:
     losses = [run.loss for run in runs if run.loss is not None for _ in run.ranks]
     has_nan = any(x.value is None and is_loss(x.key) for rank in ranks for x in rank.scalars)
     times, lines = charts.joined(counted or runs)
+    spent = goodput.worst(run.spent for run in runs)
     return replace(
         lead,
         id=runs[0].id,
@@ -149,4 +168,12 @@ def _joined(runs: list[Run]) -> Run:
         ranks=tuple(ranks),
         chart_times=times,
         charts=lines,
+        spent=spent,
+        command=_command([run.command for run in runs if run.command]),
     )
+
+
+def _command(commands: list[Command]) -> Command | None:
+    """That of the machine which tells most, with the earliest start."""
+    told = max(commands, key=lambda x: (bool(x.stopped_for), bool(x.status)), default=None)
+    return told and replace(told, started=min(each.started for each in commands))

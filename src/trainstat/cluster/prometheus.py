@@ -19,7 +19,7 @@ from trainstat.runtime import clock
 STALE_SECONDS = 150.0  # two scrapes of a minute, and a little
 _KEPT = "10m"  # for so long an ended rank is still seen
 # These come and go, so each counts only if it is as new as the rank's latest report.
-_DATED = (c.SILENCE, c.STALL, c.PATIENCE, c.WORK_MARGIN, c.SYMPTOM, c.RANK_EXIT_INFO)
+_DATED = (c.SILENCE, c.STALL, c.PATIENCE, c.WORK_MARGIN, c.SYMPTOM, c.RANK_EXIT_INFO, c.REASON)
 _LASTING = (
     *(c.RANK_HEARTBEAT, c.RANK_INFO, c.RANK_STATE, c.RANK_START, c.RANK_PID, c.RANK_EXIT_TIME),
     *(c.RANK_EXIT_BY_PEER, c.RANK_EXIT_PHASE, c.RANK_MEMORY, c.RANK_MEMORY_LIMIT, c.GLOBAL_STEP),

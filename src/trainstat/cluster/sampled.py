@@ -29,7 +29,7 @@ _NO_RANK: dict[str, Any] = dict.fromkeys(Rank.__struct_fields__) | {"errors": {}
 _NO_RANK |= dict.fromkeys(("causes", "devices", "loops", "scalars", "pools", "gc"), ())
 _NO_RANK |= dict.fromkeys(("optimizations", "freezings"), ())
 _NO_RUN: dict[str, Any] = dict.fromkeys(Run.__struct_fields__)
-_NO_RUN |= dict.fromkeys(("findings", "chart_times", "charts", "machines"), ())
+_NO_RUN |= dict.fromkeys(("findings", "chart_times", "charts", "machines", "advice"), ())
 
 
 class Sampled:
@@ -75,6 +75,7 @@ class Sampled:
             symptoms=tuple(self._symptoms(heartbeat)),
             last_wait=stall if is_long and stall.stance != OWN else None,
             last_stall=stall if is_long and stall.stance == OWN else None,
+            is_throttled="throttled" in self._by(c.REASON, "reason"),
             ending=ending,
             fatal_wait=stall if timed_out else None,
             failed_in=next(iter(self._by(c.RANK_EXIT_PHASE, "phase")), None) if ending else None,
@@ -150,7 +151,8 @@ class Sampled:
             state = "finished" if self._by(c.RANK_STATE, "state").get("finished") else "died"
             time, by_peer = self._value(c.RANK_EXIT_TIME), bool(self._value(c.RANK_EXIT_BY_PEER))
             how = labels.get("reason", "unknown"), labels.get("detail", "")
-            return Ending(cast(State, state), *how, time, by_peer)
+            why = next((why for why in self._by(c.REASON, "reason") if why != "throttled"), None)
+            return Ending(cast(State, state), *how, time, by_peer, why)
         return None
 
     def _stall(self, now: float) -> tuple[Stall, bool]:
@@ -158,9 +160,8 @@ class Sampled:
             phase, stance, place = labels.get("phase"), labels["stance"], labels.get("place", "")
             if timed_out := stance == TIMED_OUT:
                 stance = BLOCKED if phase == COMMUNICATION else PENDING
-            return Stall(
-                now - seconds, now, phase, stance, "device" in labels, place, place
-            ), timed_out
+            where = "device" in labels, place, place, labels.get("collective", "")
+            return Stall(now - seconds, now, phase, stance, *where), timed_out
         return Stall(now, now), False
 
     def _work(self, now: float) -> Work | None:
@@ -175,6 +176,7 @@ class Sampled:
             own["high"],
             margin,
             best,
+            own.get("queued", 0.0),
         )
 
     def _symptoms(self, now: float) -> Iterator[Symptom]:

@@ -5,12 +5,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from trainstat.cluster import hostlist, prometheus, record
+from trainstat.cluster import hostlist, prometheus, record, saved
 from trainstat.cluster.client import Client, NoAnswer
 from trainstat.cluster.merge import Answer, merge
+from trainstat.cluster.own import OwnNode
+from trainstat.model.report import SUFFIX
 from trainstat.model.status import Status
 from trainstat.runtime import clock
 
@@ -19,15 +22,15 @@ _AT_ONCE = 256
 
 
 class Sources:
-    """`named` are URLs, hosts, lists of hosts and record directories."""
+    """`named` are URLs, hosts, lists of hosts, record directories and summaries."""
 
     def __init__(self, named: Sequence[str], token_file: str | None, ca_cert: str | None) -> None:
         self._asks: dict[str, Callable[[], list[Answer]]] = {}
         self.own: Client | None = None  # this machine's server, if nothing was named
         self._ca_cert, self.servers = ca_cert, dict[str, Client]()
         for each in named:
-            if "://" not in each and _is_record(each):
-                self._asks[each] = partial(record.read, Path(each))
+            if "://" not in each and _is_path(each):
+                self._asks[each] = partial(read, Path(each))
             else:
                 for host in hostlist.expand(each) or [each]:
                     self._add(Client(host, token_file, ca_cert))
@@ -35,6 +38,7 @@ class Sources:
     @property
     def name(self) -> str:
         first, *more = self._asks
+        first = self.servers[first].name if first in self.servers else first
         return f"{first} and {len(more)} more" if more else first
 
     @property
@@ -52,7 +56,7 @@ class Sources:
         nodes = hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
         here = {os.environ.get("SLURMD_NODENAME"), socket.gethostname().partition(".")[0]}
         if not nodes or not here.isdisjoint(nodes):
-            self.own = Client(None, token_file, self._ca_cert)
+            self.own = OwnNode(token_file, self._ca_cert)
             self._add(self.own)
         for node in nodes:
             if node not in here:
@@ -88,13 +92,25 @@ class Sources:
         self._asks[client.url] = partial(_ask, client)
 
 
+def read(path: Path) -> list[Answer]:
+    is_record = path.is_dir() or path.name.endswith(SUFFIX)
+    is_summary = not is_record and (path.exists() or path.suffix == ".json")
+    return saved.read(path) if is_summary else record.read(path)
+
+
 def _ask(client: Client) -> list[Answer]:
     asked = clock.wall()  # a server reads its clock before it works the report out
     return [Answer(client.url, client.report(), asked)]
 
 
-def _is_record(name: str) -> bool:
-    """A folder that merely has a host's name, as one with its logs may, is none."""
+def _is_path(name: str) -> bool:
+    """A file or folder that merely has a host's name, as one with its logs may, is none."""
+    if name.endswith(".json") and not name.endswith("/status.json"):
+        return True
+    if os.path.isfile(name):
+        with suppress(OSError), open(name, "rb") as file:
+            if b"{" in file.read(8):
+                return True
     if name.startswith((".", "/")) or ("/" in name and os.path.isdir(name.partition("/")[0])):
         return True
-    return os.path.isdir(name) and (not os.listdir(name) or any(Path(name).glob("*.report.json")))
+    return os.path.isdir(name) and (not os.listdir(name) or any(Path(name).glob(f"*{SUFFIX}")))

@@ -24,6 +24,8 @@ def in_data(plan: Plan, batch: Tensors) -> None:
 def in_forward(plan: Plan) -> None:
     if plan.suffers("straggler"):
         time.sleep(STRAGGLE_SECONDS)
+    if plan.suffers("memory"):
+        np.empty(2**60, np.uint8)
     if plan.suffers("leak") and len(_leaked) * LEAK_BYTES_PER_STEP < LEAK_MAX_BYTES:
         _leaked.append(b"x" * LEAK_BYTES_PER_STEP)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 class Plan:
     steps: int | None = None
     duration: float | None = None
+    save_every: int | None = None
     spike_after: float | None = None
     fault: str | None = None
     fault_after: float = 0.0

@@ -22,6 +22,7 @@ INPUTS, HIDDEN, BATCH, STEPS_PER_EPOCH, EVALUATION_STEPS = 16, 64, 256, 100, 5
 LEARNING_RATES = {"w1": 2.0, "w2": 0.05}
 # Each pass also sleeps, as if it waited for an accelerator. That leaves the cores to others.
 FORWARD_SECONDS, BACKWARD_SECONDS, OPTIMIZER_SECONDS = 0.012, 0.022, 0.003
+SAVE_SECONDS = 0.5
 
 MODEL = {
     "scaled": Node("mul", ("w1", "gain")),
@@ -86,6 +87,9 @@ class Trainer:
                 self.step(batch)
                 step += 1
                 trainstat.progress(step, total=self.plan.steps, name="train")
+                if self.plan.save_every and step % self.plan.save_every == 0:
+                    with trainstat.phase("checkpoint"):
+                        time.sleep(SAVE_SECONDS)
                 if step == self.plan.steps or self.plan.has_ended():
                     return
 

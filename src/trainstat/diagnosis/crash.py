@@ -7,6 +7,7 @@ from trainstat.diagnosis.job import Job
 from trainstat.model.ending import Ending
 from trainstat.model.facts import STALL_SECONDS, Facts
 from trainstat.model.finding import Finding
+from trainstat.model.reasons import NEXT_STEPS
 
 _OUTLIVED_SECONDS = 35.0  # a launcher kills within 30 s the ranks that it has asked to stop
 _STOPPED_STATUSES = ("130", "143")  # as a shell reports SIGINT and SIGTERM
@@ -14,10 +15,7 @@ _STOPPED_STATUSES = ("130", "143")  # as a shell reports SIGINT and SIGTERM
 FROM_OUTSIDE = ("SIGKILL", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 TOGETHER_SECONDS = 2.0  # in which that reaches a second rank
 DOUBT_SECONDS = 5.0  # by which the ages from two machines can be off, if one answers late
-_ADVICE = {
-    "out_of_memory": "Use fewer loader workers or less prefetching, or ask for more memory.",
-    "signal": "Check the kernel's log, and run again with PYTHONFAULTHANDLER=1.",
-}
+_AFTER_SIGNAL = "Check the kernel's log, and run again with PYTHONFAULTHANDLER=1."
 
 
 def was_stopped(how: Ending) -> bool:
@@ -72,7 +70,7 @@ def find(job: Job) -> Iterator[Finding]:
     elif how.by_peer or was_stopped(how):
         if peers and not job.running:
             yield from _left_behind(job, min(peers, key=lambda rank: rank.ended), first)
-    elif cause := timeout.explain(job, first):
+    elif how.why != "gpu_fault" and (cause := timeout.explain(job, first)):
         yield cause
     elif how.reason != "unknown" or _died_alone(job, first, peers):
         yield _crashed(job, first, peers)
@@ -81,22 +79,25 @@ def find(job: Job) -> Iterator[Finding]:
 def _crashed(job: Job, first: Facts, peers: list[Facts]) -> Finding:
     how, phase = first.how, first.failed_in
     alike = all((r.how.reason, r.how.detail) == (how.reason, how.detail) for r in job.ranks)
-    if how.reason == "exit_status" and job.ranks[1:] and alike:
+    step = NEXT_STEPS.get(how.why or "")
+    if how.reason == "exit_status" and job.ranks[1:] and alike and how.why != "gpu_fault":
         culprits = job.blame(job.ranks)[0]
         said = f"{culprits.who} {words.ending(how)}{first.evidence}."
-        advice = "Read their output."
-        return job.finding("crash", culprits.ranks, first.ended, said, advice, phase=phase)
+        told = said, how.proof, step or "Read their output."
+        return job.finding("crash", culprits.ranks, first.ended, *told, phase=phase, reason=how.why)
     frozen = [rank for rank in job.ranks if rank is not first and rank.frozen]
-    advice = _ADVICE.get(how.reason, "Read this rank's output first.")
+    advice = _AFTER_SIGNAL if how.reason == "signal" else "Read this rank's output first."
     return job.finding(
         "crash",
         [first],
         first.ended,
         f"Rank {first.rank} {ending(first, first)}{first.evidence}.",
+        how.proof,
         f"{words.ranks(peers)} failed because of it." if peers else "",
         f"{words.ranks(frozen)} did not crash, but stood frozen until killed." if frozen else "",
-        "Look for what held it up." if first.frozen else advice,
+        step or ("Look for what held it up." if first.frozen else advice),
         phase=phase,
+        reason=how.why,
     )
 
 
@@ -131,5 +132,6 @@ def _left_behind(job: Job, peer: Facts, first: Facts) -> Iterator[Finding]:
     else:
         said = f"Rank {peer.rank} failed because it lost another rank."
         advice = "The culprit was on another node, or never reported: look for the first to end."
-        advice = "None failed by itself, so check the network." if job.is_whole else advice
-        yield job.finding("crash", (), peer.ended, said, advice)
+        reason = "network" if job.is_whole and all(r.how.by_peer for r in job.ranks) else None
+        advice = f"None failed by itself. {NEXT_STEPS['network']}" if job.is_whole else advice
+        yield job.finding("crash", (), peer.ended, said, advice, reason=reason)

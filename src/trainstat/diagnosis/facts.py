@@ -3,6 +3,7 @@
 from trainstat import catalog
 from trainstat.diagnosis import (
     endings,
+    gpu_health,
     input_bound,
     memory_leak,
     no_updates,
@@ -44,7 +45,10 @@ def of(trail: Trail, earlier: Facts | None = None) -> Facts:
         symptoms=symptoms,
         last_wait=trail.last_wait,
         last_stall=trail.last_stall,
-        ending=None if trail.is_running else trail.ending,
+        costs=earlier.costs if earlier else trail.meter.costs(),
+        gpu=gpu_health.sentence(trail),
+        is_throttled=gpu_health.is_throttled(trail),
+        ending=None if trail.is_running else gpu_health.ending(trail),
         fatal_wait=endings.fatal_wait(trail),
         frozen=endings.frozen_seconds(trail),
         failed_in=failed_in,

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from trainstat.diagnosis import odd_one, shards, words
+from trainstat.diagnosis import mismatch, odd_one, shards, words
 from trainstat.diagnosis.job import Culprits, Job, one
 from trainstat.diagnosis.trail import COMMUNICATION
 from trainstat.model.facts import STALL_SECONDS, Facts
 from trainstat.model.finding import Finding
+from trainstat.model.reasons import NEXT_STEPS
 
 DONE_ALONE = ("evaluation", "checkpoint", "compile")
 _ADVICE = (
@@ -53,7 +54,7 @@ def _stopped(job: Job, culprits: Culprits, waiting: str) -> Finding:
         f"{culprits.who} «has made|made» no progress for {words.duration(stall.seconds)}"
         f"{words.stands(stall) if alike else ''}.",
         waiting,
-        odd_one.DEVICE_ADVICE if reason else advice,
+        NEXT_STEPS[reason] if reason else advice,
         phase=stall.phase if alike else None,
         reason=reason,
     )
@@ -66,12 +67,12 @@ def _all_wait(job: Job, waiters: list[Facts]) -> Finding:
         first = min(gone, key=lambda rank: rank.ended)
         said = f"Rank {first.rank} ended, and the others «have waited|waited» for {long}."
         return job.finding("hang", [first], since, said, shards.ADVICE)
-    odd = odd_one.find({rank: rank.standing for rank in waiters})
+    odd = odd_one.find(waits := {rank: rank.standing for rank in waiters})
     others = [rank for rank in waiters if rank is not odd]
     if odd and odd_one.reason(odd.standing):
         return _stopped(job, one(odd), words.waiting(others))
-    if uneven := shards.explain(job, since, last.idle):
-        return uneven
+    if cause := shards.explain(job, since, last.idle) or mismatch.explain(job, waits):
+        return cause
     if not job.is_whole:
         return _absent(job, waiters, since, long)
     if odd:

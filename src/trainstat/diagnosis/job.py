@@ -74,7 +74,8 @@ class Job:
         """Write the verbs that a run's end changes as «present|past», for `words.in_tense`."""
         ranks, hosts = tuple(each.rank for each in culprits), {each.host for each in culprits}
         rank, host = ranks[0] if len(ranks) == 1 else None, hosts.pop() if len(hosts) == 1 else None
-        message = " ".join(filter(None, sentences))
+        gpu = next((each.gpu for each in culprits if each.gpu), "")
+        message = " ".join(filter(None, (*sentences, gpu)))
         return Finding(self.name, rank, cause, phase, since, message, name, reason, ranks, host)
 
 

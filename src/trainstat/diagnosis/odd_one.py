@@ -4,11 +4,6 @@ from collections import Counter
 
 from trainstat.model.facts import BLOCKED, PENDING, UNSEEN, Facts, Stall
 
-DEVICE_ADVICE = (
-    "Its GPU «does|did» not finish that work: look for an Xid in the kernel's log of its node, and "
-    "for a kernel that can loop for ever."
-)
-
 
 def find(ranks: dict[Facts, Stall]) -> Facts | None:
     """The only rank that is not blocked in a collective, or not where all the others are."""

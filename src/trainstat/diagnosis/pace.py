@@ -19,7 +19,7 @@ class Pace:
     def __init__(self, loop: str) -> None:
         self._loop = loop
         self.made: Counts = {}
-        self.start = self.end = self._began = 0.0
+        self.start = self.end = self.began = 0.0
         self._stated: Counts = {}  # the rates of a profiler, which counts no steps
         self._table = Table()  # the counts at the ends of steps
         self._marks: deque[tuple[float, Counts]] = deque(maxlen=2)  # the latest of them
@@ -37,7 +37,7 @@ class Pace:
         if not self._marks:
             self._stated = _counts(numbers, steps=c.BATCH_RATE, samples=c.SAMPLE_RATE)
             return
-        (self.end, self.made), self.start = self._marks[-1], self._began
+        (self.end, self.made), self.start = self._marks[-1], self.began
         if snapshot.state == "running":
             # The open step counts once it has taken longer than usual.
             self.end = max(self.end, snapshot.heartbeat - step_seconds)
@@ -63,10 +63,10 @@ class Pace:
         counts["steps"] = steps
         if not known or steps < known:  # a loop that was removed counts from 0 again
             until = now if is_open or snapshot.state == "died" else time
-            self._began = min(until - numbers.get(c.ELAPSED.name, 0.0), time - timed.sum)
+            self.began = min(until - numbers.get(c.ELAPSED.name, 0.0), time - timed.sum)
             self._table = Table()
-            self._marks.append((self._began, dict.fromkeys(counts, 0.0)))
-            if now - self._began < WINDOW_SECONDS + timed.sum / steps:  # else it is long past
+            self._marks.append((self.began, dict.fromkeys(counts, 0.0)))
+            if now - self.began < WINDOW_SECONDS + timed.sum / steps:  # else it is long past
                 self._table.add(*self._marks[-1])
         self._marks.append((time, counts))
         self._table.add(time, counts)

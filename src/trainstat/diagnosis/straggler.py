@@ -9,9 +9,11 @@ from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.trail import COMMUNICATION
 from trainstat.model.facts import Work
 from trainstat.model.finding import Finding
+from trainstat.model.reasons import NEXT_STEPS
 
 IN_EACH = 2 / 3  # of the margin, in the stretch in which the rank was quickest
 AWAITED = 1 / 2  # of the margin, by which another rank waits longer
+_EXPLAINED = 2 / 3  # of its lost time, for waiting for a core to be the reason
 _ADVICE = {"data": "Check its loader's workers, its storage and its share of the data."}
 _USUAL_ADVICE = (
     "Check its device and CPU for throttling or other users, and the size of its batches."
@@ -35,11 +37,18 @@ def find(job: Job) -> Iterator[Finding]:
             if work.own - due >= margin and work.least - due >= IN_EACH * margin:
                 slow.append(rank)
     peers = _by_phase([*works.values()]) if slow else {}
+    queued = _of_peers([work.queued for work in works.values()])
     for culprits in job.blame(slow, nearly):
         work = works[culprits.seen]
         usual = {p: pace * seconds for p, seconds in work.best.items()} if work.best else peers
         own = [phase for phase in work.phases if phase != COMMUNICATION]
         phase = max(own, key=lambda phase: work.phases[phase] - usual.get(phase, 0.0))
+        reason, evidence = None, ""
+        if work.queued - queued >= _EXPLAINED * (work.own - pace * _best(work)):
+            reason = "cpu"
+            evidence = f"For {words.duration(work.queued)} of a step it «has|had» no core."
+        elif phase != "data" and any(rank.is_throttled for rank in culprits.ranks):
+            reason = "throttled"
         yield job.finding(
             "straggler",
             culprits.ranks,
@@ -48,8 +57,10 @@ def find(job: Job) -> Iterator[Finding]:
             f"{words.duration(work.phases[phase])} of each {words.duration(work.own + work.waits)} "
             f"step in {phase}, against {words.duration(usual.get(phase, 0.0))} "
             f"{'before' if work.best else 'on the others'}.",
-            _ADVICE.get(phase, _USUAL_ADVICE),
+            evidence,
+            NEXT_STEPS[reason] if reason else _ADVICE.get(phase, _USUAL_ADVICE),
             phase=phase,
+            reason=reason,
         )
 
 

@@ -1,9 +1,10 @@
 """A rank that fails by its process group's timeout. The culprit is the one that it waited for."""
 
-from trainstat.diagnosis import odd_one, shards, words
+from trainstat.diagnosis import mismatch, odd_one, shards, words
 from trainstat.diagnosis.job import QUIET_SECONDS, Culprits, Job, one
 from trainstat.model.facts import Facts, Stall
 from trainstat.model.finding import Finding
+from trainstat.model.reasons import NEXT_STEPS
 
 _ADVICE = "Mend what held it up, or raise the process group's timeout."
 
@@ -34,8 +35,9 @@ def explain(job: Job, failed: Facts) -> Finding | None:
         return _hung(
             job, one(odd), waits[odd], f"It timed out, {then}" if odd is failed else result
         )
-    if (uneven := shards.explain(job, wait.since, wait.seconds)) or job.is_whole:
-        return uneven
+    cause = shards.explain(job, wait.since, wait.seconds) or mismatch.explain(job, waits)
+    if cause or job.is_whole:
+        return cause
     said = f"Rank {failed.rank} waited for {words.duration(wait.seconds)}, {then}"
     return job.finding("hang", (), wait.since, said, "The culprit was on another node.")
 
@@ -48,7 +50,7 @@ def _hung(job: Job, culprits: Culprits, stall: Stall, result: str) -> Finding:
         stall.since,
         f"{culprits.who} made no progress for {long}{words.stands(stall)}.",
         result,
-        odd_one.DEVICE_ADVICE if reason else _ADVICE,
+        NEXT_STEPS[reason] if reason else _ADVICE,
         phase=stall.phase,
         reason=reason,
     )

@@ -11,10 +11,13 @@ from msgspec.structs import replace
 
 from trainstat import catalog
 from trainstat.catalog import Metric
+from trainstat.diagnosis import collectives
+from trainstat.diagnosis.costs import Meter
 from trainstat.diagnosis.pace import Pace
 from trainstat.diagnosis.table import Table
 from trainstat.model.ending import Ending
 from trainstat.model.facts import BLOCKED, OWN, PENDING, STALL_SECONDS, UNSEEN, Stall
+from trainstat.model.gpu import Health
 from trainstat.model.phases import CUDA_GRAPH
 from trainstat.model.snapshot import Activity, Snapshot
 from trainstat.model.stack import Stack
@@ -29,7 +32,10 @@ IN_A_STEP = ("data", "forward", "backward", "optimizer", CUDA_GRAPH)
 # Columns are these, or a metric with its phase or name. A GPU's times stand in for its host's.
 STEPS, STEP_SECONDS = "steps", "step seconds"  # of the main loop
 
-_OF_RANK = (catalog.PHASE_SECONDS, catalog.DEVICE_PHASE, catalog.RANK_MEMORY, catalog.RANK_CPU)
+_OF_RANK = (
+    *(catalog.PHASE_SECONDS, catalog.DEVICE_PHASE),
+    *(catalog.RANK_MEMORY, catalog.RANK_CPU, catalog.CORE_WAIT),
+)
 _OF_NAME = (
     *(catalog.POOL_HITS, catalog.POOL_MISSES),
     *(catalog.STEP_DURATION, catalog.DATA_WAIT, catalog.TOKENS, catalog.GLOBAL_STEP),
@@ -72,6 +78,8 @@ class Trail:
         self.pauses: dict[str | None, list[float]] = {}
         self.stalled_seconds = 0.0  # within the steps that it has completed
         self.nonfinite: dict[tuple[str, str], tuple[float, float, float]] = {}  # count, from, to
+        self.meter = Meter()
+        self.gpus: list[Health] = []  # whoever can ask the driver keeps these up to date
         self._facts: dict[str, float] = {}
         self._step_times: deque[float] = deque(maxlen=5)
         self._open_stall = self._children_seen = 0.0
@@ -166,6 +174,8 @@ class Trail:
         for pace in self.paces.values():
             pace.add(snapshot, self.step_seconds or 0.0)
         self._note_nonfinite()
+        in_steps = row.get(STEPS, 0.0), row.get(STEP_SECONDS, 0.0)
+        self.meter.add(snapshot, self.by_phase(catalog.PHASE_SECONDS), *in_steps)
         self.table.add(snapshot.heartbeat, row, spare=_RANK_COLUMNS)
 
     def loops(self) -> list[str]:
@@ -209,7 +219,8 @@ class Trail:
         now, stack = self.latest.heartbeat, activity.stack
         place, calls = (stack.place() or "", f"{crc32(encode(stack)):x}") if stack else ("", "")
         on_device = bool(device and device.is_busy)
-        self.standing = Stall(now, now, activity.phase, stance, on_device, place, calls)
+        within = collectives.around(activity) if stance == BLOCKED else ""
+        self.standing = Stall(now, now, activity.phase, stance, on_device, place, calls, within)
         self.activity, self.is_waiting = activity, stance != OWN
 
     def _note_stall(self, steps: float) -> None:

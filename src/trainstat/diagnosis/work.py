@@ -46,9 +46,13 @@ def summary(trail: Trail, stretches: list[tuple[Stretch, Seconds]]) -> Work | No
     own = sorted(sum(x.values()) - x.get(COMMUNICATION, 0.0) for x in each)
     least, high, step = own[0], own[-2], sum(phases.values())
     margin = trail.thresholds.straggler_share * step
+    queued = median(
+        trail.table.increase((catalog.CORE_WAIT, None), x.start, x.end) / x.steps
+        for x, _ in stretches
+    )
     # A rank without phases does not say whether it is a stage, so it may be one.
     if trail.activity.phase and not trail.activity.pipelined:
-        return Work(since, phases, least, high, margin) if step else None
+        return Work(since, phases, least, high, margin, None, queued) if step else None
     earlier = _backwards(trail, since, _BEST_STEPS)
     if (best := min(earlier, key=lambda x: (x.end - x.start) / x.steps, default=None)) is None:
         return None
@@ -56,7 +60,7 @@ def summary(trail: Trail, stretches: list[tuple[Stretch, Seconds]]) -> Work | No
     has_slowed = step >= _SLOWER_STEPS * sum(before.values())
     before = {phase: before.get(phase, 0.0) for phase in phases if phase != COMMUNICATION}
     return (
-        Work(since, phases, least, high, margin if has_slowed else NEVER, before)
+        Work(since, phases, least, high, margin if has_slowed else NEVER, before, queued)
         if any(before.values())
         else None
     )

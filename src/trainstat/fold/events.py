@@ -20,6 +20,7 @@ class Epoch(Struct, frozen=True, gc=False):
     task: int = 0  # the asyncio task that runs it
     unbatched: bool = False  # the loader hands on its items as they are: samples, or batches
     stands_in: bool = False  # declared by a callback that the program did not ask for
+    workers: int | None = None  # of a DataLoader
 
 
 class Event(Struct, gc=False):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from trainstat.adapters.loop import Batch
 from trainstat.fold import events as e
@@ -11,6 +11,7 @@ from trainstat.fold.books import DECLARED, FORWARD_TIMES, FOUND, Books
 from trainstat.fold.declared import Declared
 from trainstat.fold.draws import Draws
 from trainstat.fold.evaluation import Evaluation
+from trainstat.fold.evenness import Evenness
 from trainstat.fold.events import EVAL, TRAIN
 from trainstat.fold.finder import Finder
 from trainstat.fold.learning import Learning
@@ -21,6 +22,7 @@ from trainstat.fold.timing import Timing
 from trainstat.model.phases import (
     BACKWARD,
     CHECKPOINT,
+    COMMUNICATION,
     DATA,
     EVALUATION,
     FORWARD,
@@ -42,6 +44,10 @@ class State(Struct):
     modes: dict[int, bool] = {}
     trained_loaders: dict[int, bool] = {}
     feeder: int = 0  # a thread that draws tracked batches and has not used any
+    evenness: Evenness = field(default_factory=Evenness)
+    drawn: e.Epoch | None = None  # that of the latest batch
+    trained_on: e.Epoch | None = None  # that of the latest before a backward pass
+    input_size: int = 0  # the largest of the forward passes since the latest backward pass
 
     @classmethod
     def at_birth(cls, born: float) -> "State":
@@ -140,6 +146,7 @@ class State(Struct):
     def got(self, event: e.Got, lane: Lane) -> None:
         now = event.time
         lane.leave(DATA, now)
+        self.drawn = event.epoch
         if stopwatch := self.declared.stopwatches.get(event.epoch.serial):
             stopwatch.batch(event.samples, event.tokens, now - stopwatch.started)  # type: ignore[arg-type]
         else:  # a tracked loop reports its own wait
@@ -166,6 +173,8 @@ class State(Struct):
         lane.leave(FORWARD, event.time)
         if lane is self.timeline.trainer:
             self.timing.returned(timed=event.timed)
+        if type(event.rows) is int:
+            self.input_size = max(self.input_size, event.rows * (event.length or 1))
         if event.rows is not None and (finder := self.finders.get(lane.thread)):
             finder.returned(event)
 
@@ -173,7 +182,8 @@ class State(Struct):
         self.timeline.idle = OTHER
         if self.feeder not in (0, lane.thread):
             self.books.leave_to_program(TRAIN)
-        self.feeder = 0
+        self.feeder, self.trained_on = 0, self.drawn
+        self.evenness.size, self.input_size = self.evenness.size + self.input_size, 0
         if finder := self._finder(lane):
             finder.backward(event.time, in_optimizer=OPTIMIZER in lane.stack)
         if (event.loss is not None or event.ticket) and self._shows_values():
@@ -188,6 +198,8 @@ class State(Struct):
 
     def updated(self, event: e.Updated, lane: Lane) -> None:
         lane.leave(OPTIMIZER, event.time)
+        if waited := self.timeline.seconds.get(COMMUNICATION):
+            self.evenness.updated(event.time, waited)
         before = self.learning.updates
         if finder := self._finder(lane):
             finder.updated(event.optimizer, event.time)

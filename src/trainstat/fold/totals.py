@@ -59,31 +59,38 @@ class Ledger(Struct, frozen=True):
         return names
 
 
+class Behind(Struct, frozen=True):
+    """A device's totals, and what it has yet to reach."""
+
+    ledger: Ledger  # the same as the host's up to its first report
+    lag: Lag
+
+    def fold(self, events: list[Event]) -> "Behind":
+        lag, reached = self.lag.take(events)
+        return Behind(self.ledger.fold(reached) if reached else self.ledger, lag)
+
+
 class Totals(Struct, frozen=True):
     """Nothing in it changes once it is made, so a fold can be run twice or abandoned."""
 
     host: Ledger
-    device: Ledger | None = None  # the same as the host's up to its first report
-    lag: Lag | None = None
+    device: Behind | None = None
 
     def fold(self, events: list[Event]) -> "Totals":
-        if self.device and self.lag:
-            if DeviceLost in map(type, events):
-                return Totals(self.host.fold(events))
-            lag, reached = self.lag.take(events)
-            device = self.device.fold(reached) if reached else self.device
-            return Totals(self.host.fold(events), device, lag)
+        if self.device:
+            is_lost = DeviceLost in map(type, events)
+            return Totals(self.host.fold(events), None if is_lost else self.device.fold(events))
         if Reached not in map(type, events):
             return Totals(self.host.fold(events))
         first, report = next((i, each) for i, each in enumerate(events) if type(each) is Reached)
         host = self.host.fold(events[:first])
         device = replace(host, state=_copy(host.state))
         device.state.timing.per_step = {}
-        return Totals(host, device, Lag(report)).fold(events[first:])
+        return Totals(host, Behind(device, Lag(report))).fold(events[first:])
 
     def values(self) -> dict[str, Values]:
         names = self.host.values()
-        for name, values in self.device.values().items() if self.device else ():
+        for name, values in self.device.ledger.values().items() if self.device else ():
             for key, value in values.items() if name in names else ():  # else it was removed
                 if metric := _FROM_DEVICE.get(metric_of(key)):
                     on_device = Labelled(metric, key.labels) if type(key) is Labelled else metric

@@ -3,9 +3,10 @@
 import os
 import resource
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Full, Queue
@@ -74,7 +75,9 @@ def fill_standard_streams() -> None:
     os.close(spare)
 
 
-def run(command: Sequence[str], ranks: Ranks) -> int:
+def run(
+    command: Sequence[str], ranks: Ranks, adopt: Callable[[subprocess.Popen[bytes]], None]
+) -> int:
     """Return the child's status as `subprocess` gives it. OSError if it cannot be started.
 
     The child cannot know that we failed to write its output, so its 0 then becomes 1.
@@ -90,6 +93,7 @@ def run(command: Sequence[str], ranks: Ranks) -> int:
         child = forwarder.spawn(
             command, stdout=relays[0].inlet, stderr=relays[-1].inlet, close_fds=False
         )
+        adopt(child)
         for relay in relays:
             relay.start()
         status = forwarder.wait(child, lambda: any([r.resize() for r in relays]))  # noqa: C419

@@ -1,14 +1,13 @@
 """From one input's records to exported ranks: one registry and one exporter for each writer."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 from trainstat.launch.epochs import Profiler
 from trainstat.lifetime import Lifetime, end_each
 from trainstat.model.ending import Ending, State, heeding, of_status
 from trainstat.model.labels import MAX_LENGTH
-from trainstat.node import directory, network, notes
+from trainstat.node import notes
 from trainstat.outputs.subjects import Printed
 from trainstat.registry import Registry, store_of
 from trainstat.runtime import clock, config, launcher
@@ -110,9 +109,7 @@ class Ranks:
             settings = {
                 name: value for name, value in self._setup.settings.items() if name != "run"
             }
-            with suppress(ValueError):  # a setting's file is gone
-                path = directory.path_of(network.settle(config.endpoint(**settings)))
-                notes.add_status(path, roster.path, pid, self._ending)
+            notes.add_status(settings, pid, self._ending)
 
     def close(self, state: State) -> None:
         """A launcher that printed nothing itself is no rank, unless there is no other to blame."""

@@ -1,26 +1,66 @@
-"""The summary as `trainstat run` prints it."""
+"""What `trainstat run` prints: findings as they come, and the summary."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from trainstat.diagnosis import words
 from trainstat.model.finding import Finding
-from trainstat.model.status import Run
+from trainstat.model.stack import Stack
+from trainstat.model.status import Rank, Run
 from trainstat.model.summary import Summary
+from trainstat.outputs.status import causes, goodput
 
 _RUNS = 5  # of a command that had many, the last ones are shown, and those with findings
 _LEAST_SHARE = 0.005
 
 
+def found(finding: Finding) -> str:
+    return words.printable(f"trainstat: {_title(finding)}: {finding.message}")
+
+
+def cleared(finding: Finding) -> str:
+    who = f", {words.ranks(finding.ranks).lower()}" if finding.ranks else ""
+    return words.printable(f"trainstat: cleared: {_title(finding)}{who}")
+
+
+def stopping(finding: Finding) -> str:
+    return words.printable(f"trainstat: stopping the job, for {_title(finding)}: {finding.message}")
+
+
+def _title(finding: Finding) -> str:
+    reason = f" ({finding.reason})" if finding.reason else ""
+    return f"{causes.name(finding.cause)}{reason} in {finding.run}"
+
+
+def stacks(ranks: list[Rank]) -> str:
+    alike: defaultdict[Stack, list[str]] = defaultdict(list)
+    for rank in ranks:
+        if rank.stack:
+            alike[rank.stack].append(rank.rank)
+    lines = []
+    for stack, labels in alike.items():
+        lines.append(f"trainstat: stack of {words.ranks(labels).lower()}, innermost call last:")
+        lines += [f'  File "{x.file}", line {x.line}, in {x.function}' for x in stack.frames]
+    return "\n".join(map(words.printable, lines))
+
+
 def render(summary: Summary) -> str:
-    cleared = [(_run_of(finding, summary), finding.message) for finding in summary.cleared]
+    gone = [(_run_of(finding, summary), finding.message) for finding in summary.cleared]
     lines, hidden = [], 0
     for index, run in enumerate(summary.runs, start=-len(summary.runs)):
         rows = [("Finding", finding.message) for finding in run.findings]
-        rows += [("Cleared", message) for owner, message in cleared if owner is run]
-        rows = [*_figures(run), *rows] if index >= -_RUNS else rows
+        rows += [("Cleared", message) for owner, message in gone if owner is run]
+        if index >= -_RUNS:
+            rows = [*_figures(run), *rows, *(("Advice", each.message) for each in run.advice)]
         hidden += not rows
         if rows:
             lines += [_headline(run, summary), *(f"  {a:<11} {b}" for a, b in rows if b)]
+    for each in summary.goodput:
+        if each.attempts > 1:
+            lines.append(
+                f"trainstat: {each.run} had a goodput of {each.share:.0%} over {each.attempts} "
+                f"attempts in {words.duration(each.seconds)}; lost to {goodput.in_words(each)}"
+            )
     if hidden:
         lines.insert(0, f"trainstat: earlier runs with no findings, not shown: {hidden}")
     return "\n".join(map(words.printable, lines))  # names and messages come from the job

@@ -21,6 +21,8 @@ class Ending(Struct, frozen=True):
     detail: str = ""
     time: float | None = None  # when the failure began, where that is known
     by_peer: bool = False
+    why: str | None = None  # a finding's reason, where the evidence decides
+    proof: str = ""  # a sentence with the system's evidence for that
 
 
 def of_status(status: int, time: float, *, out_of_memory: bool = False) -> Ending:
@@ -31,7 +33,9 @@ def of_status(status: int, time: float, *, out_of_memory: bool = False) -> Endin
         return Ending("died", "exit_status", str(status), time)
     reason = "stopped" if -status in _REQUESTS_TO_STOP else "signal"
     name = _SIGNAL_NAMES.get(-status, str(-status))
-    return Ending("died", "out_of_memory" if out_of_memory else reason, name, time)
+    if out_of_memory:
+        return Ending("died", "out_of_memory", name, time, why="host_memory")
+    return Ending("died", reason, name, time)
 
 
 def heeding(ending: Ending, warning: str | None) -> Ending:

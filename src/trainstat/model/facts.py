@@ -28,6 +28,7 @@ class Stall(Struct, frozen=True, omit_defaults=True):
     on_device: bool = False  # its GPU is busy, so the phase is the GPU's and the stack says nothing
     place: str = ""  # such as `model.py:88`
     stack: str = ""  # the same for ranks that stand in the same calls
+    collective: str = ""  # in which its thread waits, if that is known
 
     @property
     def seconds(self) -> float:
@@ -51,6 +52,7 @@ class Work(Struct, frozen=True, omit_defaults=True):
     high: float  # in the one that had second most, so that luck makes no rank a quick peer
     margin: float  # by which its own work must outlast its peers' to make it a straggler
     best: dict[str, float] | None = None  # for a pipeline's stage: when its steps were quickest
+    queued: float = 0.0  # of its own work, that it waits for a core
 
     @property
     def waits(self) -> float:
@@ -72,6 +74,20 @@ class Symptom(Struct, frozen=True, omit_defaults=True):
     usual: float = 0.0
     is_sure: bool = True  # else it only shows that the rank is like one that is
     seconds: float = 0.0  # for which it was seen, if not all the time since
+
+
+class Costs(Struct, frozen=True, omit_defaults=True):
+    """Where the rank's time went from its first step to its latest, as shares of that time."""
+
+    seconds: float
+    phases: dict[str, float]
+    saves: int = 0  # how often it was seen to save
+    compiles: int = 0  # how often it was seen to compile
+    workers: int | None = None  # of its loader
+    pauses: float = 0.0  # of Python's collector
+    long_pauses: float = 0.0  # at most so much of that was in pauses of over 10 ms
+    transfers: float | None = None  # the part of `communication` that even its luckiest steps have
+    uneven: float = 0.0  # the part that comes with batches smaller than its peers'
 
 
 class Facts(Struct, frozen=True, eq=False, omit_defaults=True):
@@ -97,6 +113,9 @@ class Facts(Struct, frozen=True, eq=False, omit_defaults=True):
     symptoms: tuple[Symptom, ...] = ()
     last_wait: Stall | None = None  # the latest long stall in which it may have waited
     last_stall: Stall | None = None  # the latest in which it did not
+    costs: Costs | None = None
+    gpu: str = ""  # a sentence with what the driver has lately said of its GPU
+    is_throttled: bool = False  # its GPU's clock is held down
     # The rest is for a rank that has ended.
     ending: Ending | None = None
     fatal_wait: Stall | None = None  # in which it timed out

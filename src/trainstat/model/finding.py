@@ -30,9 +30,23 @@ class Finding(Struct, frozen=True):
     since: float  # Unix time at which the cause began
     message: str  # plain sentences: what is wrong, the evidence, and what to try next
     name: str | None = None  # the pool or loop that it is about
-    reason: str | None = None  # of a hang: `device` if a GPU does not finish its work
+    reason: str | None = None  # why, where the evidence decides: a key of `reasons.NEXT_STEPS`
     ranks: tuple[str, ...] = ()  # the culprits; empty if none is known, or all are alike
     host: str | None = None  # their machine, if they share one
+
+    @property
+    def lacks_culprit(self) -> bool:
+        """Of any other cause, one that names no rank is against all of them."""
+        return not self.ranks and self.cause in ("hang", "crash")
+
+
+class Advice(Struct, frozen=True):
+    """Something that is slow by design, and nobody's fault."""
+
+    run: str
+    kind: str
+    share: float  # of the run's time since its first step
+    message: str
 
 
 def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -7,6 +7,7 @@ from trainstat.model.facts import Facts
 from trainstat.model.status import Run
 
 VERSION = 1  # fields may be added within a version, but none is removed or changes its meaning
+SUFFIX = ".report.json"  # of its files
 
 
 class Moment(Struct, frozen=True):

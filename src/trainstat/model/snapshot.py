@@ -39,6 +39,14 @@ class Device(Struct, frozen=True):
     step: int | None = None  # the latest update of the weights that it has finished
 
 
+class Updates(Struct, frozen=True):
+    """Some updates of the weights in a row."""
+
+    seconds: float  # that all of them took
+    sizes: tuple[int, ...]  # of each one's inputs, by their first two dimensions
+    waits: tuple[float, ...]  # each one's seconds in `communication`
+
+
 class Activity(Struct, frozen=True, omit_defaults=True):
     """What a rank's training thread is doing: the facts that findings need and no metric holds."""
 
@@ -47,12 +55,15 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     interactive: bool = False  # a notebook or REPL
     pipelined: bool = False  # it has sent to or received from single ranks
     device: Device | None = None
+    workers: int | None = None  # of the DataLoader that it trains on
+    updates: Updates | None = None  # recent ones, if it has peers
     # The rest is known only while the rank makes no progress.
     stack: Stack | None = None
     working: bool = False  # the thread keeps moving through its code, or reads or writes much
     node_ranks: int | None = None  # how many its launcher has started on this node
     is_final: bool = False  # the phase was read after the rank's death
     word: Word | None = None
+    group: str | None = None  # the process group of its latest collective
 
 
 class Snapshot(Struct, frozen=True):

@@ -8,7 +8,7 @@ so evaluation and checkpoints count too. Any string may come from the job: show 
 
 from msgspec import Struct
 
-from trainstat.model.finding import Finding
+from trainstat.model.finding import Advice, Finding
 from trainstat.model.snapshot import Device
 from trainstat.model.stack import Stack
 
@@ -128,6 +128,7 @@ class Rank(Struct, frozen=True):
     optimizations: tuple[Optimization, ...]
     freezings: tuple[Freezing, ...]
     device: Device | None = None  # how far its GPU has come
+    step_phases: dict[str, float] | None = None  # mean seconds per step, since the first
 
 
 class Line(Struct, frozen=True):
@@ -159,6 +160,39 @@ class Source(Struct, frozen=True):
     problem: str | None  # why it has no answer; None if it has one
 
 
+class Command(Struct, frozen=True):
+    """The `trainstat run` that started a run."""
+
+    line: str
+    started: float
+    status: int | None = None  # negative for a signal; None until it has ended
+    stopped_for: Finding | None = None  # by `--stop-on`
+
+
+class Spent(Struct, frozen=True):
+    """The life of a run's worst rank, in seconds."""
+
+    seconds: float
+    useful: float  # in training steps, less data wait and stalls
+    startup: float  # before its first step, and in compiling
+    stalls: float
+    checkpoints: float
+    data_wait: float
+    saved: float | None  # the share of `useful` up to the latest checkpoint, if one was seen
+
+
+class Goodput(Struct, frozen=True):
+    """Of all attempts at a run, from the first one's start to the last one's end."""
+
+    run: str
+    attempts: int
+    seconds: float
+    share: float
+    # The shares that make up the rest: "startup", "stalls", "checkpoints", "data_wait" and "other";
+    # after a restart "between_attempts", and "repeated_steps" if checkpoints were seen.
+    lost: dict[str, float]
+
+
 class Run(Struct, frozen=True):
     id: str  # stays the same, and tells apart runs that have had the same name
     name: str
@@ -181,6 +215,15 @@ class Run(Struct, frozen=True):
     chart_times: tuple[float, ...]  # ascending: at most 121, over the last 30 minutes at most
     charts: tuple[Chart, ...]  # only those that have a value
     machines: tuple[Machine, ...] = ()  # if there are several: the odd ones first, then by name
+    advice: tuple[Advice, ...] = ()  # the costliest first
+    spent: Spent | None = None
+    command: Command | None = None  # only in a record or a summary
+
+    @property
+    def last(self) -> float:
+        """When it ended, or else its latest sign of life."""
+        ends = (rank.end.time for rank in self.ranks if rank.end)
+        return max((self.started, *ends, *(rank.heartbeat for rank in self.ranks)))
 
 
 class Status(Struct, frozen=True):
@@ -192,6 +235,8 @@ class Status(Struct, frozen=True):
     runs: tuple[Run, ...]  # the running ones by name, then the ended ones, the latest first
     errors: dict[str, int]  # the server's own, by kind; only those above 0
     sources: tuple[Source, ...] = ()  # if it was gathered from any
+    advice: tuple[Advice, ...] = ()  # that of each name's latest run
+    goodput: tuple[Goodput, ...] = ()  # of each name
 
     def live_findings(self) -> list[Finding]:
         live = {f for run in self.runs if run.state == "running" for f in run.findings}

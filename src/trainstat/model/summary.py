@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from trainstat.model.finding import Finding
-from trainstat.model.status import Run
+from trainstat.model.finding import Advice, Finding
+from trainstat.model.status import Goodput, Run
 
 VERSION = 1  # fields may be added within a version, but none is removed or changes its meaning
 
@@ -17,3 +17,5 @@ class Summary(Struct, frozen=True):
     findings: tuple[Finding, ...]  # those that the runs ended with
     cleared: tuple[Finding, ...]  # those that came and went: the latest of each cause and rank
     runs: tuple[Run, ...]  # in the order of their starts; a restart is a run of its own
+    advice: tuple[Advice, ...] = ()  # that of all its runs
+    goodput: tuple[Goodput, ...] = ()  # of each name; with a record, over earlier commands too

@@ -1,5 +1,6 @@
 """The server process that a rank starts on demand: how it is launched, and its entry point."""
 
+import importlib.util
 import os
 import posix
 import sys
@@ -8,7 +9,7 @@ from contextlib import closing, suppress
 import msgspec
 import prometheus_client
 
-from trainstat.node import reaper
+from trainstat.node import reaper, vigil
 from trainstat.node.server import NodeServer
 from trainstat.runtime import forks, threads
 from trainstat.runtime.config import Endpoint
@@ -46,9 +47,12 @@ def launch(endpoint: Endpoint, listener: Descriptor, lock: Descriptor) -> Descri
         *msgspec.__path__,
         *prometheus_client.__path__,
     )
+    if (nvml := importlib.util.find_spec("pynvml")) and nvml.origin:
+        packages += (nvml.origin,)
     folders = dict.fromkeys(os.path.abspath(f"{package}/..") for package in packages)
     environment = {name: os.environ[name] for name in _KEPT if name in os.environ}
-    environment[_SETTINGS] = msgspec.json.encode(endpoint).decode()
+    stays = vigil.SECONDS if endpoint.linger is None and vigil.is_harmless() else 0.0
+    environment[_SETTINGS] = msgspec.json.encode((endpoint, stays)).decode()
     with forks.postponed():
         answer, stdout = map(Descriptor, os.pipe())
     try:
@@ -81,9 +85,9 @@ def _reap(launcher: int) -> None:
 
 
 def serve() -> None:
-    endpoint = msgspec.json.decode(os.environ[_SETTINGS], type=Endpoint)
+    endpoint, stays = msgspec.json.decode(os.environ[_SETTINGS], type=tuple[Endpoint, float])
     rank = int(sys.argv[1])
-    server = NodeServer(endpoint, Descriptor(_LISTENER), Descriptor(_LOCK))
+    server = NodeServer(endpoint, Descriptor(_LISTENER), Descriptor(_LOCK), vigil=stays)
     with suppress(BrokenPipeError):  # a short job is gone by now
         os.write(1, b"!")
     os.dup2(2, 1)

@@ -8,6 +8,8 @@
     serve.lock      held by an operator's `trainstat serve`, to which others give way
     protected.lock  held by a rank that was served with a token or TLS, so that none serves without
     ID.network      held by a server that a rank started, and named for the network it listens in
+    spare           there while a server stays only for a failed run's sake
+    runs/           the last few runs, for the next server
 
 Different releases meet here, so these names and their meaning never change.
 """
@@ -84,15 +86,20 @@ def stem_of(identity: Identity) -> str:
 
 
 def write(directory: Path, snapshot: Snapshot, linger: float | None) -> None:
-    stem = f"{directory}/{stem_of(snapshot.identity)}"
     data = msgspec.json.encode(Published(FORMAT_VERSION, linger, snapshot))
+    write_whole(f"{directory}/{stem_of(snapshot.identity)}.json", data)
+
+
+def write_whole(path: str | Path, data: bytes) -> None:
+    """Readers see the old file or the new, and never a part."""
+    new = f"{os.path.splitext(path)[0]}.tmp"
     try:
-        with open(f"{stem}.tmp", "wb", opener=private) as file:
+        with open(new, "wb", opener=private) as file:
             file.write(data)
-        os.replace(f"{stem}.tmp", f"{stem}.json")
+        os.replace(new, path)
     except OSError:
         with suppress(OSError):
-            os.unlink(f"{stem}.tmp")
+            os.unlink(new)
         raise
 
 

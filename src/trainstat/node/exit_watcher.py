@@ -128,6 +128,8 @@ def _status(process: Process, pidfd: Descriptor) -> int | None:
 
 
 def _ending(status: int | None, time: float, out_of_memory: bool) -> Ending:
+    if status is None and out_of_memory:  # the kernel has just killed a process of its cgroup
+        status = -signal.SIGKILL
     if status is None:
         return Ending("died", "unknown", "", time)
     return of_status(status, time, out_of_memory=out_of_memory and status == -signal.SIGKILL)

@@ -1,37 +1,50 @@
 """What a server remembers: the last 30 minutes of each live run, and how earlier ones ended."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from msgspec.structs import replace
 
 from trainstat import catalog
+from trainstat.diagnosis.judge import kind
 from trainstat.diagnosis.trail import Trail
 from trainstat.model import report
+from trainstat.model.facts import STALL_SECONDS
 from trainstat.model.finding import Finding
+from trainstat.model.gpu import Health
 from trainstat.model.report import Part, Report
 from trainstat.model.snapshot import Series, Snapshot
-from trainstat.model.status import Status
+from trainstat.model.status import Run, Status
 from trainstat.model.thresholds import Thresholds
 from trainstat.node.run_history import RunHistory
 from trainstat.outputs import fact_series
-from trainstat.outputs.status import document
+from trainstat.outputs.status import document, verdicts
 from trainstat.runtime import clock, config, threads
 
 MAX_ENDED_RUNS = 20
 MAX_ENDED_RANKS = 512  # in all of them; the latest run stays whatever its size
 _MISSING_SECONDS = 5.0  # in which a live rank replaces a snapshot that someone deleted
 _SETTLING_SECONDS = 15.0  # after a run's end, in which late ranks and statuses still join it
+_VERSION_SECONDS = 15.0  # after which a live run counts as changed
 
 
 class History:
     """Without `messages`, it drops those of exceptions, which may quote the job's data.
 
-    With `whole`, as for a summary, it forgets no run and no rank.
+    With `whole`, as for a summary, it forgets no run and no rank. `earlier` are the runs that
+    another server has kept, the earliest first.
     """
 
-    def __init__(self, *, messages: bool, whole: bool = False) -> None:
-        self._messages, self._whole = messages, whole
+    def __init__(
+        self,
+        *,
+        messages: bool,
+        whole: bool = False,
+        gpus: Callable[[str], Health] | None = None,
+        earlier: Iterable[Part] = (),
+    ) -> None:
+        self._messages, self._whole, self._gpus = messages, whole, gpus
+        self._earlier = [*earlier]
         self._thresholds = Thresholds(**config.thresholds())
         self._missing_seconds = math.inf if whole else _MISSING_SECONDS
         self._runs: dict[str, RunHistory] = {}
@@ -58,7 +71,31 @@ class History:
 
     def status(self, errors: dict[str, int] | None = None) -> Status:
         made = self.report()
-        return document.of([part.run for part in made.parts], made.time, errors or {})
+        earlier = (part.run for part in reversed(self._earlier))
+        runs = [part.run for part in made.parts]
+        runs += [verdicts.unheard(run) if run.state == "running" else run for run in earlier]
+        return document.of(runs, made.time, errors or {})
+
+    def versions(self) -> dict[str, Hashable]:
+        """By a run's id, something that changes when the run is worth saving again."""
+        with self._lock:
+            versions: dict[str, Hashable] = {part.run.id: "ended" for part, _ in self._ended}
+            for run in self._runs.values():
+                endings = frozenset(trail.latest.ending for trail in run.trails.values())
+                period = run.has_ended or clock.wall() // _VERSION_SECONDS
+                versions[run.id] = len(run.trails), endings, period, *map(kind, run.findings)
+        return versions
+
+    def has_findings(self) -> bool:
+        """In a run that is live or has just ended."""
+        with self._lock:
+            return any(run.findings for run in self._runs.values())
+
+    def has_halted(self) -> bool:
+        """Whether a rank of such a run stands still or has died."""
+        with self._lock:
+            trails = (trail for run in self._runs.values() for trail in run.trails.values())
+            return any(t.idle >= STALL_SECONDS or t.latest.state == "died" for t in trails)
 
     def report(self) -> Report:
         """The live runs, and then the ended ones, the latest first."""
@@ -72,7 +109,8 @@ class History:
         """The facts of these ranks, and the findings against them."""
         wanted, series = {(each.identity.run, each.identity.rank) for each in shown}, list[Series]()
         with self._lock:
-            now, ended = clock.wall(), (part for part, _ in reversed(self._ended))
+            now, ended = clock.wall(), [part for part, _ in reversed(self._ended)]
+            ended += [part for part in reversed(self._earlier) if part.run.end]
             runs = [(run.name, [*run.facts()], run.findings) for run in self._runs.values()]
             runs += [(part.run.name, [*part.latest.ranks], part.run.findings) for part in ended]
         for name, known, findings in runs:
@@ -90,6 +128,9 @@ class History:
 
     def _take(self, snapshot: Snapshot, now: float) -> None:
         name, rank = snapshot.identity.run, snapshot.identity.rank
+        kept = next((part for part in self._earlier if _is_of(snapshot, part.run)), None)
+        if kept and kept.run.end:
+            return  # it only lingers
         if run := self._runs.get(name):
             old = run.trails.get(rank)
             if old and _is_successor(snapshot, old):
@@ -101,7 +142,10 @@ class History:
             elif not old and run.trails and run.has_ended and _began_after(snapshot, run):
                 self._retire(run, now)
         if name not in self._runs:
-            self._runs[name] = RunHistory(name, self._thresholds)
+            self._runs[name] = RunHistory(name, self._thresholds, self._gpus)
+        if kept:
+            self._earlier = [part for part in self._earlier if part is not kept]
+            self._runs[name].carry_on(kept.run)
         self._runs[name].add(snapshot, now)
 
     def _keep_or_retire(self, run: RunHistory, now: float) -> None:
@@ -137,6 +181,17 @@ def _without_message(snapshot: Snapshot) -> Snapshot:
 
 def _start_of(snapshot: Snapshot) -> float | None:
     return next((s.value for s in snapshot.samples if s.metric == catalog.RANK_START.name), None)
+
+
+def _is_of(snapshot: Snapshot, run: Run) -> bool:
+    """Whether it comes from one of the run's processes."""
+    if snapshot.identity.run != run.name or (run.end and snapshot.state == "running"):
+        return False
+    started, ranks = _start_of(snapshot), (r for r in run.ranks if r.rank == snapshot.identity.rank)
+    is_dated = started is not None or not run.end  # a rank that only prints states no start
+    return any(
+        r.started == started and (is_dated or r.heartbeat == snapshot.heartbeat) for r in ranks
+    )
 
 
 def _end_of(run: RunHistory) -> float:

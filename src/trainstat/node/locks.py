@@ -109,6 +109,16 @@ def read(path: Path, size: int) -> bytes:
             return file.read(size) or b""
 
 
+def has_server(directory: Path) -> bool:
+    """Whether anyone has `port.lock`. Asking creates nothing."""
+    try:
+        with FileIO(directory / "port.lock", opener=private) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno in _TAKEN
+    return False
+
+
 def take_port_lock(directory: Path) -> Descriptor | None:
     """Take `port.lock`. It is an `flock`, so that it can go to a server along with the socket."""
     with forks.postponed():  # until a child would know to close it

@@ -2,12 +2,14 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from trainstat.model.ending import Ending
 from trainstat.model.identity import Launch, Process
-from trainstat.node import locks
+from trainstat.node import directory, locks, network
+from trainstat.runtime import config, roster
 
 VERSION = 1  # readers ignore fields that they do not know, so adding some keeps it
 _BYTES = 2048
@@ -35,17 +37,14 @@ def read(path: Path) -> Note:
     return note if note.version == VERSION else Note()
 
 
-def add_status(directory: Path, launch: str, pid: int, status: Ending) -> None:
-    """Tell the server how a child of ours has ended, if it was a rank."""
-    with suppress(OSError):
-        for path in directory.glob("rank-*.lock"):
+def add_status(settings: dict[str, Any], pid: int, status: Ending) -> None:
+    """Tell the server of these settings how a child of ours has ended, if it was a rank."""
+    with suppress(OSError, ValueError):  # a setting's file may be gone
+        folder = directory.path_of(network.settle(config.endpoint(**settings)))
+        for path in folder.glob("rank-*.lock"):
             note = read(path)
-            if (
-                note.launch
-                and note.launch.id == launch
-                and note.process
-                and note.process.pid == pid
-            ):
+            is_ours = (note.launch and note.launch.id) == roster.inherited()
+            if is_ours and note.process and note.process.pid == pid:
                 lock = locks.Lock(path)
                 try:
                     if lock.hold():

@@ -167,8 +167,9 @@ class Reader:
             note = notes.read(self._directory / f"{file.stem}.lock")
             if note.process == snapshot.process:
                 said = said or note.ending
-                if status is None or status.reason == "unknown":
-                    status = note.status or status
+                if note.status and (status is None or status.reason == "unknown"):
+                    seen = status.time if status else None  # a launcher may tell of it late
+                    status = replace(note.status, time=seen or note.status.time)
                 status = None if note.closed else status
         if status is None or status.reason == "unknown":
             return said or status or Ending("died", "unknown", "", file.lost_at)

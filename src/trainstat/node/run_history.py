@@ -1,9 +1,11 @@
 """One run, from its first rank's arrival to its last one's end."""
 
 import os
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from trainstat import catalog
 from trainstat.diagnosis import facts, words
 from trainstat.diagnosis.job import QUIET_SECONDS, Job
 from trainstat.diagnosis.judge import judge, kept, kind
@@ -11,8 +13,10 @@ from trainstat.diagnosis.table import Table
 from trainstat.diagnosis.trail import Trail
 from trainstat.model.facts import Facts
 from trainstat.model.finding import HALTING, Finding, gravest_first
+from trainstat.model.gpu import Health
 from trainstat.model.report import Moment, Part
 from trainstat.model.snapshot import Snapshot
+from trainstat.model.status import Run
 from trainstat.model.thresholds import Thresholds
 from trainstat.outputs.status import charts, runs
 
@@ -22,7 +26,10 @@ _DIAGNOSIS_SECONDS = 4.9  # when nobody asks
 
 
 class RunHistory:
-    def __init__(self, name: str, thresholds: Thresholds) -> None:
+    def __init__(
+        self, name: str, thresholds: Thresholds, gpus: Callable[[str], Health] | None
+    ) -> None:
+        self._gpus = gpus
         self.name, self.id, self._thresholds = name, os.urandom(6).hex(), thresholds
         self.trails: dict[str, Trail] = {}
         self.findings: tuple[Finding, ...] = ()
@@ -40,6 +47,10 @@ class RunHistory:
     def cleared(self) -> list[Finding]:
         return [words.in_tense(finding, past=True) for finding in self._cleared.values()]
 
+    def carry_on(self, run: Run) -> None:
+        """From where another server left it."""
+        self.id, self.findings, self._charted = run.id, run.findings, charts.table_of(run)
+
     def add(self, snapshot: Snapshot, now: float) -> None:
         if (trail := self.trails.get(snapshot.identity.rank)) is None:
             self.trails[snapshot.identity.rank] = Trail(snapshot, self._thresholds)
@@ -55,10 +66,9 @@ class RunHistory:
         """Do what is due whether or not anyone looks."""
         times = self._charted.times
         if not self.has_ended and not (times and 0 <= now - times[-1] < _CHART_SECONDS):
-            live = [trail for trail in self.trails.values() if trail.is_running]
-            charts.note(
-                self._charted, [t for t in live if now - t.latest.heartbeat < QUIET_SECONDS], now
-            )
+            live = (trail for trail in self.trails.values() if trail.is_running)
+            heard = [trail for trail in live if now - trail.latest.heartbeat < QUIET_SECONDS]
+            charts.note(self._charted, heard, now)
         if not 0 <= now - self._diagnosed < _DIAGNOSIS_SECONDS:
             self._diagnose(now)
 
@@ -77,6 +87,9 @@ class RunHistory:
         return [facts.of(trail, self._facts.get(trail)) for trail in self.trails.values()]
 
     def _diagnose(self, now: float) -> Job:
+        for trail in self.trails.values():
+            uuids = trail.labelled(catalog.DEVICE_INFO, "uuid")
+            trail.gpus = [self._gpus(uuid) for (uuid,) in uuids] if self._gpus else []
         self._facts = {trail: facts.of(trail) for trail in self.trails.values()}
         job, self._diagnosed = Job(self.name, self._facts.values(), now), now
         earlier = {kind(finding): finding for finding in self.findings}

@@ -10,8 +10,11 @@ from trainstat.model.snapshot import Series, Snapshot
 from trainstat.model.status import Status
 from trainstat.node import directory, network, signature
 from trainstat.node.history import History
+from trainstat.node.kept import Kept
 from trainstat.node.locks import Lock, is_held, take_port_lock
+from trainstat.node.nvml import Gpus
 from trainstat.node.reader import Reader
+from trainstat.node.vigil import Vigil
 from trainstat.outputs import http
 from trainstat.outputs.routes import routes
 from trainstat.runtime import threads
@@ -42,7 +45,8 @@ class NodeServer:
 
     Without `operator`, the lock of `trainstat serve`, it is a stand-in: it leaves when no rank is
     live or lingering, or when an operator's server wants the port. With `gather`, its page shows
-    that status in place of this node's.
+    that status in place of this node's. `vigil` is for how long it stays after a failed run, and
+    None in a rank's thread.
     """
 
     def __init__(
@@ -52,13 +56,21 @@ class NodeServer:
         lock: Descriptor,
         operator: Lock | None = None,
         gather: Callable[[], Status] | None = None,
+        vigil: float | None = None,
     ) -> None:
         self._endpoint, self._lock, self._operator = endpoint, lock, operator
         self._directory = directory.path_of(endpoint)
         # A stand-in also serves other jobs, which did not ask for its first rank's linger time.
         linger = endpoint.linger if operator else None
         self._reader = Reader(self._directory, DEFAULT_LINGER if linger is None else linger)
-        self._history = History(messages=http.is_private(endpoint, listener))
+        is_private = http.is_private(endpoint, listener)
+        audience = "token" if endpoint.token else "local" if is_private else "anyone"
+        self._kept, self._vigil = (
+            Kept(self._directory, audience),
+            Vigil(self._directory, vigil or 0),
+        )
+        gpus = None if vigil is None else Gpus().health
+        self._history = History(messages=is_private, gpus=gpus, earlier=self._kept.load())
         self._faults = 0
         own = routes(self._series, gather or self._status, self._report)
         self._http = http.HttpServer(listener, endpoint, own)
@@ -89,7 +101,7 @@ class NodeServer:
                     if warning := signature.downgrade(earlier, signature.of(endpoint)):
                         log.warning("trainstat: %s", warning)
                     http.announce(endpoint, taken[0])
-                    return cls(endpoint, *taken, operator, gather)
+                    return cls(endpoint, *taken, operator, gather, vigil=0)
             except OSError as error:
                 problem = http.port_problem(endpoint, error)
                 deadline = min(deadline, time.monotonic() + 2 * TICK_SECONDS)
@@ -134,6 +146,13 @@ class NodeServer:
         except Exception as error:  # noqa: BLE001 (`/metrics` must go on)
             self._fail(error)
 
+    def _save(self) -> None:
+        try:
+            for part in self._kept.save(self._history):
+                self._vigil.note(part.run)
+        except Exception as error:  # noqa: BLE001
+            self._fail(error)
+
     def _fail(self, error: Exception) -> None:
         self._faults += 1
         if self._faults == 1:
@@ -143,7 +162,8 @@ class NodeServer:
         with suppress(OSError):
             self._keep_locks()
         anyone = self._reader.sweep(self._remember)
-        is_needed = anyone or time.monotonic() < self._stay_until
+        self._save()
+        is_needed = self._vigil.keeps(is_needed=anyone or time.monotonic() < self._stay_until)
         return bool(self._operator) or (is_needed and not is_held(self._directory / "serve.lock"))
 
     def _keep_locks(self) -> None:
@@ -151,6 +171,7 @@ class NodeServer:
         self._sign_of_life.hold()
         if not self._lock.is_at(self._directory / "port.lock"):
             self._stay_until = time.monotonic() + _RETURN_SECONDS
+            self._vigil.end()
             if lock := take_port_lock(self._directory):
                 self._lock.close()
                 self._lock = lock
@@ -159,6 +180,7 @@ class NodeServer:
     def _leave(self) -> None:
         self._http.close()  # first, so that whoever gets the lock next finds the port free
         self._reader.close()
+        self._vigil.end()
         with suppress(OSError):
             # The ranks that stay behind learn from the signature that they were protected.
             ranks_stay = any(map(is_held, self._directory.glob("*-*.lock")))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from trainstat.node import daemon, directory, network, signature
+from trainstat.node import daemon, directory, network, signature, vigil
 from trainstat.node.alone import LoneServer
 from trainstat.node.locks import is_held, take_port_lock
 from trainstat.node.protection import Protection
@@ -71,6 +71,8 @@ class ServerStarter(Worker):
                     f"network has {self._directory}, and shows this rank there. Give each "
                     "container its own TRAINSTAT_DIR"
                 )
+            elif self._wants_other_settings() and vigil.ask_to_leave(self._directory):
+                return False
             else:
                 self._compare_settings()
                 self.interval, self._check_due = _GLANCE_SECONDS, time.monotonic() + _CHECK_SECONDS
@@ -170,6 +172,9 @@ class ServerStarter(Worker):
     def _fall_back(self, cause: str) -> None:
         self._in_thread = True
         self.faults.warn(f"cannot start a server process ({cause}), so a thread serves instead")
+
+    def _wants_other_settings(self) -> bool:
+        return signature.read(self._directory) not in ("", signature.of(self._endpoint))
 
     def _compare_settings(self) -> None:
         """Tell a rank that asked for an address, TLS or a token that it is not getting them."""

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from trainstat.model.phases import OTHER, STARTUP
 from trainstat.model.snapshot import Activity, Word
 from trainstat.model.stack import Stack
-from trainstat.runtime import clock, procfs, stacks, words
+from trainstat.runtime import clock, procfs, roster, stacks, words
+from trainstat.runtime.cores import CoreWait
 from trainstat.store.store import Store
 from trainstat.tracking.log import Log
 from trainstat.tracking.threads import Thread, share_words
@@ -28,9 +29,14 @@ class Activities:
 
     def __init__(self, store: Store) -> None:
         share_words()
-        self._store = store
+        self._store, self._core_wait = store, CoreWait()
         self._looks: deque[tuple[Stack | None, int]] = deque(maxlen=_LOOKS)
         self._looked = self._stalled_since = 0.0
+
+    def core_wait(self) -> float | None:
+        log: Log | None = self._store.parts.get(Log)
+        thread = log and log.trainer()
+        return self._core_wait.read(thread.native_id) if thread else None
 
     def read(self, *, ended: bool) -> Activity:
         pytorch = "torch" in sys.modules
@@ -42,9 +48,12 @@ class Activities:
         phase, since, word = timeline.phase, timeline.trainer.last, None
         if thread and thread.offset and words.shared and words.shared.is_ours():
             word = Word(words.shared.fileno(), thread.offset, since)
-        activity = Activity(phase, pytorch, interactive, log.pipelined, log.device(), word=word)
+        workers = epoch.workers if (epoch := log.state().trained_on) else None
+        facts = log.pipelined, log.device(), workers, log.updates()
+        activity = Activity(phase, pytorch, interactive, *facts, word=word)
         at_prompt = interactive and phase in (STARTUP, OTHER)
-        if at_prompt or clock.monotonic() - since < _FIRST_LOOK_SECONDS:
+        has_stalled = clock.monotonic() - since >= _FIRST_LOOK_SECONDS
+        if at_prompt or not (has_stalled or roster.wants_stacks()):
             return activity
         self._look(thread or threading.main_thread(), since)
         stack, moved = self._looks[-1]
@@ -52,7 +61,9 @@ class Activities:
         working = len(places) >= _PLACES or moved - self._looks[0][1] >= _BYTES
         local = os.environ.get("LOCAL_WORLD_SIZE", "")[:9]
         node_ranks = int(local) if local.isdecimal() else None
-        return replace(activity, stack=stack, working=working, node_ranks=node_ranks)
+        return replace(
+            activity, stack=stack, working=working, node_ranks=node_ranks, group=log.group
+        )
 
     def _look(self, thread: Thread | threading.Thread, since: float) -> None:
         if since != self._stalled_since:

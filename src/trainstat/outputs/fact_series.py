@@ -14,6 +14,7 @@ from trainstat.model.snapshot import Series, Snapshot
 from trainstat.runtime import threads
 
 TIMED_OUT = "timed_out"  # the stance of a wait in which the rank failed
+_NOTABLE = 0.05  # of its own work, that a rank waits for a core
 
 
 def of_rank(run: str, rank: Facts, now: float) -> Iterator[Series]:
@@ -27,7 +28,7 @@ def of_findings(findings: Iterable[Finding], ranks: Iterable[str]) -> Iterator[S
     """One that names the whole run is against every rank, unless its culprit is just unknown."""
     known, distinct = {*ranks}, {}
     for each in findings:
-        against = each.ranks or (() if each.cause in ("hang", "crash") else known)
+        against = each.ranks or (() if each.lacks_culprit else known)
         for rank in known.intersection(against):
             labels = {"run": each.run, "rank": rank, "cause": each.cause}
             labels |= {k: v for k, v in (("reason", each.reason), ("phase", each.phase)) if v}
@@ -66,6 +67,8 @@ def _of_rank(rank: Facts, silence: float) -> Iterator[_Sample]:
     yield c.SILENCE, {}, silence
     if rank.failed_in:
         yield c.RANK_EXIT_PHASE, {"phase": rank.failed_in}, 1
+    for reason in filter(None, (rank.how.why, "throttled" * rank.is_throttled)):
+        yield c.REASON, {"reason": reason}, 1
     if silence >= QUIET_SECONDS and not rank.ending:
         yield c.PATIENCE, {"case": "silent"}, rank.silence
     timed_out = None if rank.how.by_peer else rank.fatal_wait
@@ -76,7 +79,7 @@ def _of_rank(rank: Facts, silence: float) -> Iterator[_Sample]:
     if is_of_note and (stall.seconds >= STALL_SECONDS or is_alone):
         stance, device = TIMED_OUT if timed_out else stall.stance, "busy" * stall.on_device
         labels = {"phase": stall.phase, "stance": stance, "device": device, "place": stall.place}
-        yield c.STALL, labels, stall.seconds
+        yield c.STALL, {**labels, "collective": stall.collective}, stall.seconds
         for case in rank.patience.__struct_fields__:
             yield c.PATIENCE, {"case": case}, getattr(rank.patience, case)
     if rank.work:
@@ -96,6 +99,8 @@ def _of_work(work: Work, loop: str | None) -> Iterator[_Sample]:
     yield c.OWN_WORK, {"name": loop, "of": "usual"}, work.own
     yield c.OWN_WORK, {"name": loop, "of": "least"}, work.least
     yield c.OWN_WORK, {"name": loop, "of": "high"}, work.high
+    if work.queued >= _NOTABLE * work.own:
+        yield c.OWN_WORK, {"name": loop, "of": "queued"}, work.queued
     for metric, phases in (
         (c.WORK, {"communication": 0.0, **work.phases}),
         (c.BEST_WORK, work.best),

@@ -13,6 +13,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
     ExportMetricsServiceResponse,
 )
 
+from trainstat.diagnosis.work import STRETCH_SECONDS
 from trainstat.outputs.fact_series import OwnFacts
 from trainstat.outputs.otlp_config import Target, without_secrets
 from trainstat.outputs.otlp_message import Encoder
@@ -148,7 +149,7 @@ class Pusher(Worker):
 class _Follower(Worker):
     """Keeps the rank's history between pushes, which may be minutes apart."""
 
-    interval = 5.6  # a stretch of `diagnosis/work.py`
+    interval = STRETCH_SECONDS + 0.1
 
     def __init__(self, reporter: Reporter, facts: OwnFacts) -> None:
         super().__init__("facts", reporter.faults)

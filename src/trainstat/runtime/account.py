@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from trainstat.model.ending import WARNINGS, Ending, heeding, of_status, settle
 from trainstat.model.labels import MAX_LENGTH
 from trainstat.model.stack import Stack
-from trainstat.runtime import clock, process, roster, stacks
+from trainstat.runtime import clock, evidence, process, roster, stacks
 
 # Gloo, NCCL and the rendezvous store tell of a lost peer only in the text of a RuntimeError.
 # A read error counts only with a peer's address, since a file can have one too.
@@ -98,6 +98,8 @@ def of_error(error: BaseException | None) -> Ending:
     if ending.state == "died":
         with suppress(Exception):
             _keep_traceback(error, now)
+            why, proof = evidence.explain([*_chain(error)])
+            ending = replace(ending, why=why, proof=proof)
     return replace(ending, by_peer=ending.state == "died" and any(map(_lost_peer, _chain(error))))
 
 

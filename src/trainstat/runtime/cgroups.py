@@ -1,4 +1,4 @@
-"""A process's memory cgroup, of version 1 or 2."""
+"""A process's cgroups, of version 1 or 2."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,7 @@ from contextlib import suppress
 from trainstat.runtime import procfs
 
 
-def folders(pid: int | str = "self", proc: str = "/proc") -> list[str]:
+def folders(pid: int | str = "self", proc: str = "/proc", controller: str = "memory") -> list[str]:
     """The process's cgroup and those above it, as far up as they are mounted here."""
     from pathlib import PurePosixPath  # here, to keep `import trainstat` quick
 
@@ -19,12 +19,12 @@ def folders(pid: int | str = "self", proc: str = "/proc") -> list[str]:
     for membership in memberships:
         _, controllers, path = membership.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
-    kind, own = ("cgroup", paths["memory"]) if "memory" in paths else ("cgroup2", paths.get(""))
+    kind, own = "cgroup" if controller in paths else "cgroup2", paths.get(controller, paths.get(""))
     for mount in mounts:
         fields = mount.split()
         root, point, options = fields[3], PurePosixPath(fields[4]), fields[-1].split(",")
-        has_memory = fields[-3] == kind and (kind == "cgroup2" or "memory" in options)
-        if has_memory and own and own.is_relative_to(root) and ".." not in own.parts:
+        controls = fields[-3] == kind and (kind == "cgroup2" or controller in options)
+        if controls and own and own.is_relative_to(root) and ".." not in own.parts:
             inside = own.relative_to(root)
             return [str(point / folder) for folder in (inside, *inside.parents)]
     return []
@@ -41,6 +41,16 @@ def memory_limit(folders: list[str]) -> int:
         with suppress(OSError, KeyError):  # version 1 also tells of cgroups that are not mounted
             limits.append(procfs.numbers(f"{folders[0]}/memory.stat")[b"hierarchical_memory_limit"])
     return min(limits)
+
+
+def limited_cpu_counters() -> list[str]:
+    """The `cpu.stat` of each of our cgroups that has a CPU limit."""
+    files = []
+    for folder in folders(controller="cpu"):
+        with suppress(OSError):
+            if procfs.numbers(file := f"{folder}/cpu.stat").get(b"nr_periods"):
+                files.append(file)
+    return files
 
 
 def kill_counter(folders: list[str]) -> str:

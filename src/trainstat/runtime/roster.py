@@ -12,6 +12,7 @@ from trainstat.runtime import clock, launcher, procfs
 from trainstat.runtime.config import Endpoint
 
 VARIABLE = "_TRAINSTAT_ROSTER"
+_STACKS = "stacks"
 _GRACE_SECONDS = 600.0  # from a request to stop, in which a program saves and leaves
 
 
@@ -47,6 +48,17 @@ def recent_stop(since: float) -> str | None:
         stops = (entry.stop for entry in _entries(inherited() or "") if entry.stop)
         return next((name for name, time in stops if time > since), None)
     return None
+
+
+def wants_stacks() -> bool:
+    """Whether `run` is about to stop the job, and so asks each rank where it stands."""
+    return bool((path := inherited()) and os.access(f"{folder(path)}/{_STACKS}", os.F_OK))
+
+
+def ask_for_stacks() -> None:
+    with suppress(OSError):
+        if path := inherited():
+            os.mkdir(f"{folder(path)}/{_STACKS}")
 
 
 def leave_last(snapshot: Snapshot) -> Snapshot:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from trainstat import catalog
 from trainstat.catalog import Metric
-from trainstat.runtime import cgroups, family, launcher, procfs
+from trainstat.runtime import cgroups, evidence, family, launcher, procfs
 
 _LIST_SECONDS, _LIMIT_SECONDS = 5.0, 60.0
 
@@ -49,7 +49,8 @@ class Usage:
         self._others_cpu = 0.0
         self._ranks_cpu: dict[int, float] = {}
         self._limit: int | None = None
-        self._list_due = self._limit_due = 0.0
+        self._kill_counter = ""
+        self._list_due = self._limit_due = self._kills_due = 0.0
 
     def look(self, *, fresh: bool = False) -> bool:
         """List the descendants again, if the budget allows it. Returns whether it did."""
@@ -78,9 +79,13 @@ class Usage:
         with suppress(OSError):
             values[catalog.RANK_MEMORY] = procfs.resident_bytes("self") + self._workers_memory
             if self._limit is None or time.monotonic() > self._limit_due:
-                self._limit = cgroups.memory_limit(cgroups.folders())
+                self._limit = cgroups.memory_limit(folders := cgroups.folders())
+                self._kill_counter = cgroups.kill_counter(folders)
                 self._limit_due = time.monotonic() + _LIMIT_SECONDS
             values[catalog.RANK_MEMORY_LIMIT] = self._limit
+        if time.monotonic() > self._kills_due:
+            self._kills_due = time.monotonic() + _LIST_SECONDS
+            evidence.count_kills(self._kill_counter)
         return values
 
     def _count(self) -> dict[int, int]:

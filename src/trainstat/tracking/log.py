@@ -7,7 +7,7 @@ from trainstat.adapters import Adapter
 from trainstat.fold.events import Event, Read, Settled, ThreadEnded
 from trainstat.fold.state import State
 from trainstat.fold.totals import Ledger, Totals
-from trainstat.model.snapshot import Device
+from trainstat.model.snapshot import Device, Updates
 from trainstat.model.values import Values
 from trainstat.runtime import clock, process
 from trainstat.store.channel import Channel
@@ -25,6 +25,7 @@ class Log:
         self.channel = Channel(_ADAPTER, Totals(Ledger(State.at_birth(store.born))))
         self.add, self.channels = self.channel.add, (self.channel,)
         self.pipelined = False  # the rank has sent to or received from single ranks
+        self.group: str | None = None  # the process group of its latest collective
         self._progress: dict[catalog.Metric, tuple[float, float]] = {}  # monotonic and Unix time
         store.sources.append(self._read)
         store.refreshers.append(self._settle)
@@ -48,11 +49,15 @@ class Log:
         totals: Totals = self.channel.items[0].memo
         return totals.host.state
 
+    def updates(self) -> Updates | None:
+        totals: Totals = self.channel.items[0].memo
+        return (totals.device.ledger if totals.device else totals.host).state.evenness.latest
+
     def device(self) -> Device | None:
         totals: Totals = self.channel.items[0].memo
-        if totals.device is None or totals.lag is None:
+        if totals.device is None:
             return None
-        state, report = totals.device.state, totals.lag.report
+        state, report = totals.device.ledger.state, totals.device.lag.report
         if clock.monotonic() - report.time >= _STALE_SECONDS:
             return Device()
         phase, finished = state.timeline.phase, state.timeline.trainer.finished
@@ -76,7 +81,8 @@ class Log:
             rank = names.setdefault(RANK, {})
             rank.update(self._last_progress(catalog.LAST_PROGRESS, state))
             if totals.device and self.device() != Device():
-                rank.update(self._last_progress(catalog.DEVICE_PROGRESS, totals.device.state))
+                on_device = totals.device.ledger.state
+                rank.update(self._last_progress(catalog.DEVICE_PROGRESS, on_device))
         return names
 
     def _last_progress(self, metric: catalog.Metric, state: State) -> Values:

@@ -18,7 +18,7 @@ from tests.support.documents import (
     rank,
     run,
 )
-from trainstat.model.status import Chart, Line, Scalar
+from trainstat.model.status import Chart, Command, Goodput, Line, Scalar
 
 pytestmark = pytest.mark.full
 
@@ -302,3 +302,20 @@ def test_without_the_token_the_page_says_how_to_give_it(server, browser):
     with browser.new_context(http_credentials={"username": "", "password": "wrong"}) as context:
         assert context.new_page().goto(server.url).status == 401
         expect(context.pages[0].locator("body")).to_contain_text("give the token as the password")
+
+
+def test_a_record_shows_each_attempts_command_and_the_goodput_of_all(server, visit):
+    crashed = documents.crashed_run()
+    stopped = Command("torchrun <b>a</b>.py", 0, 75, replace(crashed.findings[0], cause="hang"))
+    runs = (
+        replace(crashed, command=Command("torchrun a.py", 0)),
+        replace(crashed, id="first", command=stopped),
+    )
+    goodput = Goodput("old", 2, 600, 0.5, {"stalls": 0.1, "repeated_steps": 0.4, "other": 0.001})
+    server.status = documents.status(*runs, findings=crashed.findings, goodput=(goodput,))
+    page = visit()
+    commands = ["a.py no status was recorded", "<b>a</b>.py status 75; stopped by trainstat: hang"]
+    expect(page.locator(".command")).to_contain_text(commands)
+    expect(page.locator(".losses")).to_have_text(
+        "Goodput of 2 attempts in 10 min: 50%. Lost to steps done again 40%, stalls 10%"
+    )

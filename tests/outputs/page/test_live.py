@@ -60,3 +60,16 @@ def test_a_crash_stays_after_its_metrics_have_gone(jobs, port, visit):
     expect(page.locator("article > header")).to_contain_text("raised KeyError")
     page.get_by_role("button", name="Show rank 0").click()
     expect(page.locator(".stack p")).to_contain_text("KeyError")
+
+
+def test_the_demo_shows_a_reason_and_a_piece_of_advice(jobs, port, visit):
+    jobs.command("-m", "trainstat", "serve")
+    wait_for(lambda: scrape(port) is not None, timeout=120)
+    demo = "-m", "trainstat", "demo", "--ranks", 1, "--run"
+    jobs.command(*demo, "saves", "--save-every", 30)
+    jobs.command(*demo, "greedy", "--fault", "memory", "--fault-after", 1)
+    page = visit()
+    expect(page.locator("[data-cause=crash] h2")).to_have_text("crashed (host_memory)")
+    expect(page.locator("[data-cause=crash] p")).to_contain_text("ask for more memory")
+    advice = page.locator(".advice [data-kind=blocking_checkpoints]")
+    expect(advice).to_contain_text("% of the time. Save less often", timeout=180_000)

@@ -29,9 +29,13 @@ def show(answers: Iterable[_Answer], url: str, rank: str | None, *, watch: bool)
                 live.update(frame, refresh=True)
     else:
         for frame in frames:
-            with console.capture() as captured:
-                console.print(Group(frame, "") if watch else frame)
-            print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+            write(Group(frame, "") if watch else frame)
+
+
+def write(frame: RenderableType) -> None:
+    with (console := _console()).capture() as captured:
+        console.print(frame)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
 def _console() -> Console:

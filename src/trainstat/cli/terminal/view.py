@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rich.console import RenderableType
 from rich.text import Text
 
-from trainstat.cli.terminal import findings, formats, machines, ranks, sources, widgets
+from trainstat.cli.terminal import account, findings, formats, machines, ranks, sources, widgets
 from trainstat.cli.terminal.reports import reports
 from trainstat.model.status import Chart, Run, Status
 from trainstat.outputs.status.tables import CLOCK
@@ -35,11 +35,14 @@ def view(status: Status, url: str, rank: str | None, *, every: bool) -> Iterator
 
     for run in status.runs:
         yield from ("", _heading(run, status))
-        is_open = run.state == "running" or run is status.runs[0]
+        yield from account.command(run)
+        is_open = run.state == "running" or run is status.runs[0] or bool(run.command and every)
         for own in run.findings if run.state != "running" else ():
             news = [f for f in status.findings if replace(f, message=own.message) == own]
-            if news or is_open:
+            if news or is_open or run.command:
                 yield from findings.told(news[0] if news else own, run, status)
+        yield from account.losses(run, status) if is_open else ()
+        yield from account.advice(run) if is_open else ()
         if found := [each for each in run.ranks if each.rank == rank]:
             yield from ranks.details(run, found[0], status.time)
         elif rank is not None:
@@ -66,8 +69,7 @@ def _heading(run: Run, status: Status) -> Text:
         ago, lasted = formats.age(now - end.time), formats.age(end.time - run.started)
         when = f"ended {ago} ago, after {lasted}"
     elif run.state == "unknown":
-        heard = max((rank.heartbeat for rank in run.ranks), default=run.started)
-        when += f", last heard {formats.age(now - heard)} ago"
+        when += f", last heard {formats.age(now - run.last)} ago"
     label = widgets.state_label(state, run.end)
     return widgets.joined([Text(run.name, "bold"), label, Text(f"{size}; {when}", "dim")], "  ")
 

@@ -7,11 +7,11 @@ import msgspec
 from trainstat import catalog
 from trainstat.diagnosis.nonfinite import LOSS_KEY
 from trainstat.model.finding import SEVERE
-from trainstat.outputs.status import causes, tables
+from trainstat.outputs.status import causes, goodput, tables
 
 _SCRIPTS = (
     *("dom", "format", "parts", "chart", "tables", "ranks"),
-    *("machines", "sources", "findings", "run", "main"),
+    *("machines", "sources", "findings", "account", "run", "main"),
 )
 
 
@@ -24,6 +24,7 @@ _SHARED = {
     "LOSS_KEY": LOSS_KEY.pattern,
     "ERROR_KINDS": catalog.ERROR_KINDS | catalog.SERVER_ERROR_KINDS,
     "CAUSES": causes.NAMES,
+    "LOSSES": goodput.LOSSES,
     "TABLES": tables.TABLES,
 }
 _CONSTANTS = f"const {{ {', '.join(_SHARED)} }} = {msgspec.json.encode(_SHARED).decode()};\n"

@@ -4,7 +4,7 @@ function runView(run, status) {
   const view = viewOf(run);
   // An ended run keeps its findings. They are folded away with it once another of its name has begun.
   const asNews = (own) => status.findings.find((each) => isSameFinding(own, each));
-  const past = isLive(run) ? [] : run.findings.map((own) => asNews(own) ?? (view.open && own)).filter(Boolean);
+  const past = isLive(run) ? [] : run.findings.map((own) => asNews(own) ?? ((view.open || run.command) && own)).filter(Boolean);
   const state = runState(run);
   const whose = run.ranks.length > 1 ? "the ranks'" : "its";
   const toggle = { "aria-expanded": view.open, onclick: () => update(view, { open: !view.open }) };
@@ -18,9 +18,12 @@ function runView(run, status) {
       h("span", null, stateLabel(state), run.end && howItEnded(state, run.end)),
       h("span.dim", null, runFacts(run, status).join(" · ")),
     ),
+    commandView(run),
     findingsView(past.map((finding) => [finding, run]), status),
     view.open && [
       figures(run),
+      lossesView(run, status),
+      adviceView(run),
       run.phases &&
         h("section.time", null, h("small", null, timeCaption(whose, period(run))), phaseBar(run.phases), phaseLegend(run.phases)),
       runErrors(run),

@@ -8,7 +8,7 @@ from typing import cast
 from trainstat import catalog
 from trainstat.diagnosis.table import Table
 from trainstat.diagnosis.trail import Trail
-from trainstat.model.status import Chart, Line
+from trainstat.model.status import Chart, Line, Run
 from trainstat.outputs.status import figures, names, tables
 
 MAX_POINTS, MAX_LINES = 121, 8
@@ -51,6 +51,20 @@ def note(table: Table, trails: list[Trail], now: float) -> None:
         hits, requests = map(sum, zip(*counts, strict=True))
         row["pool_hits", name] = names.ratio(hits, requests)
     table.add(now, {key: value for key, value in row.items() if value is not None})
+
+
+def table_of(run: Run) -> Table:
+    """To go on with the charts of a run that another server has drawn."""
+    kinds, table = {(key, unit): kind for kind, (key, _, unit, _) in _CHARTS.items()}, Table()
+    lines = {
+        (kind, "" if kind == "samples" else line.label): line.values
+        for chart in run.charts
+        if (kind := kinds.get((chart.key, chart.unit)))
+        for line in chart.lines
+    }
+    for row, time in enumerate(run.chart_times):
+        table.add(time, {k: x for k, values in lines.items() if (x := values[row]) is not None})
+    return table
 
 
 def whose(*, is_whole: bool) -> str:

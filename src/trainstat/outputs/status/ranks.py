@@ -39,6 +39,7 @@ def describe(trail: Trail, now: float) -> Rank:
         phases=None if is_silent else phases(trail),
         device_phases=in_order(trail.by_phase(catalog.DEVICE_PHASE)),
         device=trail.activity.device if is_live else None,
+        step_phases=in_order(trail.meter.per_step()),
         pending_collectives=trail.fact(catalog.PENDING_COLLECTIVES),
         step=step(trail),
         steps_per_second=main.steps_per_second if main else None,

@@ -3,17 +3,17 @@
 from statistics import median
 
 from trainstat import catalog
+from trainstat.diagnosis import advice
 from trainstat.diagnosis.job import Job
 from trainstat.diagnosis.pace import Counts
 from trainstat.diagnosis.table import Table
-from trainstat.diagnosis.trail import SET_ASIDE, STEP_SECONDS, Trail
+from trainstat.diagnosis.trail import Trail
 from trainstat.model.finding import Finding
 from trainstat.model.status import Run
-from trainstat.outputs.status import charts, figures, names, ranks, verdicts
+from trainstat.outputs.status import charts, figures, goodput, names, ranks, verdicts
 from trainstat.outputs.status.figures import over
 
 _FORECAST_SECONDS = 600.0  # of the past, evaluations and checkpoints included
-_DEVICE_LAG_SECONDS = 3.0  # by which a GPU's times can be older than their snapshot
 
 
 def describe(
@@ -27,6 +27,7 @@ def describe(
     lead = max(trails, key=lambda trail: ranks.step(trail) or 0)
     planned = lead.value(catalog.PLANNED_STEPS, lead.counted_loop())
     times, lines = charts.draw(charted, is_whole=job.is_whole)
+    spent = goodput.worst(goodput.of_rank(trail, findings) for trail in trails)
     run = Run(
         id=id,
         name=job.name,
@@ -43,11 +44,13 @@ def describe(
         tokens_per_second=figures.total({t: each.get("tokens") for t, each in rates.items()}),
         loss=figures.loss(trails),
         phases=verdicts.mean_phases(rows[trail] for trail in counted),
-        goodput=over(min, (_goodput(trail, findings) for trail in trails)),
+        goodput=goodput.share(spent),
         findings=(),
         ranks=tuple(rows.values()),
         chart_times=times,
         charts=lines,
+        advice=advice.find(job, findings),
+        spent=spent,
     )
     return verdicts.apply(run, job, findings)
 
@@ -74,25 +77,3 @@ def _seconds_left(trail: Trail, planned: float | None) -> float | None:
         return None
     (began, first), (_, last) = moving[0], moving[-1]
     return names.ratio((planned - last) * (now - began), last - first) if last > first else None
-
-
-def _goodput(trail: Trail, findings: tuple[Finding, ...]) -> float | None:
-    """A run's is its lowest: the others' steps include their wait for that rank."""
-    in_steps = trail.total(catalog.STEP_DURATION, trail.loop)
-    started = trail.fact(catalog.RANK_START)
-    if not in_steps or started is None or trail.latest.heartbeat <= started:
-        return None
-    lost = (trail.total(catalog.DATA_WAIT, trail.loop) or 0.0) + trail.stalled_seconds
-    life = max(trail.latest.heartbeat, trail.ended) - started
-    # A step's duration may include compiling, which the phases tell apart.
-    phases = trail.by_phase(catalog.PHASE_SECONDS)
-    if trail.has_device:
-        life = max(sum(phases.values()), life - _DEVICE_LAG_SECONDS)
-    most = life - sum(phases.get(phase, 0.0) for phase in (*SET_ASIDE, "data"))
-    useful, table = max(min(in_steps - lost, most), 0.0), trail.table
-    ours = (each for each in findings if trail.rank in each.ranks or not each.ranks)
-    if skips := [each for each in ours if each.cause == "no_updates"]:
-        forgotten = max(table.times[0] - skips[0].since, 0.0)
-        futile = forgotten + table.increase(STEP_SECONDS, skips[0].since, table.times[-1])
-        useful *= max(1 - futile / in_steps, 0.0)
-    return useful / life

@@ -14,6 +14,8 @@ from trainstat.model.phases import in_order
 from trainstat.model.status import Machine, Rank, Run, ShownEnding
 
 _STATES = ("died", "hung", "silent", "unknown", "running", "waiting", "stopped", "finished")
+_NOT_NOW = dict.fromkeys(("phase", "phases", "device", "step_seconds", "cpu_cores"))
+_NOT_NOW |= dict.fromkeys(("steps_per_second", "samples_per_second"))
 
 
 def apply(run: Run, job: Job, findings: Sequence[Finding]) -> Run:
@@ -42,6 +44,13 @@ def apply(run: Run, job: Job, findings: Sequence[Finding]) -> Run:
         ranks=tuple(ranks),
         machines=_machines(ranks),
     )
+
+
+def unheard(run: Run) -> Run:
+    """One that was running when it was last heard of, which says nothing about now."""
+    ranks = [r if r.end else replace(r, state="unknown", loops=(), **_NOT_NOW) for r in run.ranks]
+    machines = _machines(ranks)
+    return replace(run, state="unknown", seconds_left=None, ranks=tuple(ranks), machines=machines)
 
 
 def mean_phases(ranks: Iterable[Rank]) -> dict[str, float] | None:

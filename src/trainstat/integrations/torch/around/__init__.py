@@ -5,5 +5,6 @@ from trainstat.integrations.torch.around import (  # noqa: F401
     communication,
     compilation,
     frameworks,
+    launchers,
     parallelism,
 )

@@ -1,26 +1,42 @@
 """Saving to disk."""
 
 import io
+import os
 import sys
 from typing import Any
 
 import torch
 
-from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
+from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import as_phase, declare
 from trainstat.model.phases import CHECKPOINT
+from trainstat.runtime import evidence
 from trainstat.tracking.threads import local
 
 
 def _is_checkpoint(args: Args, kwargs: Kwargs) -> bool:
     """Not a dataset's cache, nor the pickling of a tensor, which saves it to memory."""
-    target = args[1] if len(args) > 1 else kwargs.get("f")
-    return local.thread.inside is None and not isinstance(target, io.BytesIO)
+    return local.thread.inside is None and not isinstance(_target(args, kwargs), io.BytesIO)
+
+
+def _target(args: Args, kwargs: Kwargs) -> object:
+    return args[1] if len(args) > 1 else kwargs.get("f")
 
 
 @declare("checkpoints by torch.save", "torch")
 def _save(probe: Probe, _: object) -> None:
-    probe.wrap(torch.serialization, "save", *as_phase(CHECKPOINT, _is_checkpoint))
+    enter, leave = as_phase(CHECKPOINT, _is_checkpoint)
+
+    def began(args: Args, kwargs: Kwargs) -> Any:
+        return (thread := enter(args, kwargs)) and (thread, _target(args, kwargs))
+
+    def ended(token: Any, result: object) -> None:
+        thread, target = token
+        leave(thread, result)
+        if result is RAISED and isinstance(target, str | os.PathLike):
+            vars(sys.exc_info()[1])[evidence.TARGET] = os.fsdecode(target)
+
+    probe.wrap(torch.serialization, "save", began, ended)
     probe.replace(torch, "save", torch.serialization.save)
     # TorchScript knows its built-in functions by their ids.
     builtins = torch.jit._builtins._get_builtin_table()  # type: ignore[no-untyped-call]

@@ -30,7 +30,8 @@ def _collectives(probe: Probe, distributed: Any) -> None:
     probe.wrap_native(distributed.Work, "wait", *waiting)
     for name in _COLLECTIVES:
         if name in vars(distributed.ProcessGroup):
-            probe.wrap_native(distributed.ProcessGroup, name, *waiting)
+            in_group = as_phase(COMMUNICATION, _note_group)
+            probe.wrap_native(distributed.ProcessGroup, name, *in_group)
     for name in ("send", "recv"):
         probe.wrap_native(distributed.ProcessGroup, name, *as_phase(COMMUNICATION, _note_pipeline))
     # DDP's own, which wait in C++.
@@ -52,6 +53,15 @@ def _note_stream(args: Args, kwargs: Kwargs) -> bool:
     if not _uses_side_streams and (stream := follower.stream) and acting_for().mark:
         _uses_side_streams = torch.cuda.current_stream(stream.device) != stream
     return True
+
+
+def _note_group(args: Args, kwargs: Kwargs) -> bool:
+    for monitor in monitors:
+        try:
+            monitor.log.group = args[0].group_name
+        except RuntimeError:  # one that was made by hand has no name
+            monitor.log.group = None
+    return _note_stream(args, kwargs)
 
 
 def _note_pipeline(args: Args, kwargs: Kwargs) -> bool:

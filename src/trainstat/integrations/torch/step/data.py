@@ -26,7 +26,9 @@ class _Iteration:
         self.is_open = self.is_usual = False
         self.size = BatchSize.of_loader(loader)
         facts = clock.monotonic(), set_up, serial_of(loader)
-        self.epoch = Epoch(next(serials), *facts, unbatched=self.size.unbatched)
+        workers = getattr(loader, "num_workers", None)
+        workers = workers if type(workers) is int else None
+        self.epoch = Epoch(next(serials), *facts, unbatched=self.size.unbatched, workers=workers)
 
     def close(self, *, whole: bool) -> None:
         if self.is_open:
