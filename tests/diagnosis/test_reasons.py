@@ -93,7 +93,8 @@ def test_throttling_counts_as_waiting_for_a_core(tmp_path, monkeypatch, line):
     wait, totals = CoreWait(), []
     for seconds in (50, 650, 9000):  # on many cores, it can be more than the time that has passed
         file.write_text(line.format(seconds))
-        totals.append(wait.read(os.getpid()))
+        wait.read(os.getpid())
+        totals.append(wait.total)
     assert totals == [0, 600, 1600]
 
 

@@ -33,10 +33,11 @@ class Activities:
         self._looks: deque[tuple[Stack | None, int]] = deque(maxlen=_LOOKS)
         self._looked = self._stalled_since = 0.0
 
-    def core_wait(self) -> float | None:
+    def core_wait(self, *, ended: bool) -> float | None:
         log: Log | None = self._store.parts.get(Log)
-        thread = log and log.trainer()
-        return self._core_wait.read(thread.native_id) if thread else None
+        if not ended and log and (thread := log.trainer()):
+            self._core_wait.read(thread.native_id)
+        return self._core_wait.total
 
     def read(self, *, ended: bool) -> Activity:
         pytorch = "torch" in sys.modules

@@ -131,7 +131,8 @@ class StartedProcess(ThisProcess):
         has_data = snapshot.values or snapshot.samples  # a rank that was renamed leaves none
         activity = self._activities.read(ended=snapshot.ending is not None)
         self._usage.is_idle = activity.stack is not None and activity.phase == "other"
-        if has_data and (waited := self._activities.core_wait()) is not None:
+        waited = self._activities.core_wait(ended=snapshot.ending is not None)
+        if has_data and waited is not None:
             point = Point(catalog.CORE_WAIT.name, {}, waited)
             snapshot = replace(snapshot, samples=(*snapshot.samples, point))
         snapshot = replace(

@@ -12,18 +12,18 @@ class CoreWait:
     def __init__(self) -> None:
         self._files: list[str] | None = None
         self._last: tuple[int | None, float, float, float] | None = None
-        self._total = 0.0
+        self.total: float | None = None
 
-    def read(self, thread: int | None) -> float | None:
+    def read(self, thread: int | None) -> None:
         try:
             queued = int(procfs.read(f"/proc/self/task/{thread}/schedstat").split()[1]) / 1e9
         except (OSError, IndexError):
-            return None
+            return
         last, self._last = self._last, (thread, time.monotonic(), queued, self._throttled())
+        self.total = self.total or 0.0
         if last and last[0] == thread:
             passed, *waits = (a - b for a, b in zip(self._last[1:], last[1:], strict=True))
-            self._total += min(max(*waits, 0.0), passed)  # a cgroup adds up its cores' times
-        return self._total
+            self.total += min(max(*waits, 0.0), passed)  # a cgroup adds up its cores' times
 
     def _throttled(self) -> float:
         if self._files is None:
