@@ -88,6 +88,23 @@ def test_each_attempt_has_its_command_end_findings_stack_and_charts(record):
         assert part in first
 
 
+def test_a_killed_attempt_is_over_once_the_next_has_begun(clock, tmp_path):
+    for name in "ab":
+        (run := MadeUp(clock, 2)).train(6)
+        files = [*tmp_path.iterdir()]
+        write(run, tmp_path / f"{name}.report.json")
+        clock.now += 2
+    os.utime(files[0], (time.time() - 8,) * 2)
+    found = json.loads(status(tmp_path, "--json", "--check"))
+    assert [run["state"] for run in found["runs"]] == ["running", "unknown"]
+
+
+def test_a_run_that_two_sources_have_is_shown_once(record, tmp_path):
+    (tmp_path / "saved.json").write_text(status(record, "--json"))
+    found = json.loads(status(record, tmp_path / "saved.json", "--json"))
+    assert (len(found["runs"]), found["goodput"][0]["attempts"]) == (2, 2)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("name", ["summary.json", "node7"])
 def test_a_saved_summary_opens_like_a_record(tmp_path, monkeypatch, name, encoding):
@@ -98,7 +115,13 @@ def test_a_saved_summary_opens_like_a_record(tmp_path, monkeypatch, name, encodi
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [(None, "No such file"), ("{", "not a summary"), ("[]", "not a"), ('{"version": 2}', "newer")],
+    [
+        (None, "No such file"),
+        ("{", "not a summary"),
+        ("[]", "not a"),
+        ('{"version": 2}', "newer"),
+        ('{"version": 1, "runs": []}', "has no run"),
+    ],
 )
 def test_a_bad_summary_is_named(tmp_path, monkeypatch, text, cause):
     monkeypatch.chdir(tmp_path)

@@ -68,12 +68,21 @@ def test_an_ended_run_is_shown_once_with_its_findings(run, clock, tmp_path):
     assert run.stall(4) == {("hang", "1", "backward")}  # its snapshots linger
     MadeUp(clock, history=run.history).train(4)
     assert [each.state for each in run.history.status().runs] == ["running", "stopped"]
+    assert [part.run.state for part in run.history.report().parts] == ["running", "stopped"]
 
 
 @pytest.mark.parametrize(("audience", "shown"), [("anyone", 0), ("local", 1), ("token", 1)])
 def test_no_server_shows_a_run_to_more_people(run, tmp_path, audience, shown):
     successor(run, tmp_path, audience)
     assert len(run.history.status().runs) == shown
+
+
+def test_nor_does_it_take_the_lingering_ranks_of_such_a_run_for_a_new_one(run, tmp_path):
+    for rank in run.ranks:
+        rank.ends("exception", "KeyError")
+    run.stall(2)
+    successor(run, tmp_path, "anyone")
+    assert (run.stall(4), run.history.report().parts, run.history.versions()) == (set(), (), {})
 
 
 def test_the_space_is_bounded_and_a_damaged_file_is_skipped(clock, tmp_path, monkeypatch):
@@ -98,7 +107,8 @@ def crash(jobs, **variables):
 
 
 def skip_the_lingering(port):
-    wait_for(lambda: [*node_directory(port).glob("runs/*.json")] and STORY in status())
+    files = node_directory(port) / "runs"
+    wait_for(lambda: any(STORY in file.read_text() for file in files.glob("*.json")))
     for file in node_directory(port).glob("rank-*.json"):
         file.unlink()
 
@@ -122,7 +132,9 @@ def test_a_crash_is_told_by_its_server_by_status_and_by_the_next_server(jobs, po
 
 
 @pytest.mark.full
-def test_a_server_that_only_stays_gives_way_to_a_job_with_other_settings(jobs, port):
+@pytest.mark.parametrize("token", ["", "old"])
+def test_a_server_that_only_stays_gives_way_to_other_settings(jobs, port, monkeypatch, token):
+    monkeypatch.setenv("TRAINSTAT_TOKEN", token)
     crash(jobs)
     skip_the_lingering(port)
     wait_for((node_directory(port) / "spare").exists)
@@ -157,3 +169,7 @@ def test_status_shows_ones_own_runs_and_not_those_of_whoever_has_the_port(jobs):
     with documents.Server(documents.status(documents.hung_run())):
         jobs.rank(run="mine")
         assert [run["name"] for run in json.loads(status("--json"))["runs"]] == ["mine"]
+        for _ in range(2):
+            crash(jobs)  # the second takes the first one's place among the snapshots
+        runs = json.loads(status("--json"))["runs"]
+    assert [(run["name"], len(run["findings"])) for run in runs] == [("mine", 0), *[("job", 1)] * 2]

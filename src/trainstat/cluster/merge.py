@@ -1,5 +1,6 @@
 """From the machines' reports to one status. No clock is compared with another's, only ages."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 
@@ -38,10 +39,12 @@ class _Part(Struct):
 
 def merge(answers: Sequence[Answer], now: float) -> Status:
     runs = [run for run, _ in attempts(answers, now)]
-    runs += [run for answer in answers for run in answer.judged]
+    for run in (run for answer in answers for run in answer.judged):
+        if not any(_processes(run) & _processes(other) for other in runs):
+            runs.append(run)
     runs.sort(key=lambda run: -run.started)
     # A source that gives several answers has no problem while one of them is fresh.
-    fresh = {a.source for a in answers if a.problem is None or _is_superseded(a, runs)}
+    fresh = {a.source for a in answers if a.problem is None} | _superseded(answers)
     problems = {a.source: None if a.source in fresh else a.problem for a in answers}
     sources = tuple(Source(*each) for each in problems.items())
     return replace(document.of(runs, now, {}), sources=sources)
@@ -49,19 +52,31 @@ def merge(answers: Sequence[Answer], now: float) -> Status:
 
 def attempts(answers: Sequence[Answer], now: float) -> list[tuple[Run, Job]]:
     """Each with the facts that it was judged by. The latest first."""
-    parts = [*_distinct(answers, now)]
-    if any(answer.problem for answer in answers):  # a rank that is missing may have joined
+    over = _superseded(answers)
+    parts = [*_distinct([replace(a, problem="") if a.source in over else a for a in answers], now)]
+    if any(a.problem and a.source not in over for a in answers):  # a missing rank may have joined
         for part in parts:
             part.ranks = [replace(rank, node_ranks=None) for rank in part.ranks]
     return [_judged(attempt, now) for attempt in reversed(_attempts(parts))]
 
 
-def _is_superseded(answer: Answer, runs: list[Run]) -> bool:
-    """Whether it is the last word of an attempt that was killed, and has been followed since."""
-    if not (answer.report and answer.report.parts[-1:] and answer.report.parts[-1].run.command):
-        return False
-    names = {part.run.name for part in answer.report.parts}
-    return any(run.name in names and run.started > answer.made for run in runs)
+def _superseded(answers: Sequence[Answer]) -> set[str]:
+    """The files of a record whose live ranks were killed, as their starting again has shown."""
+    runs = [(a, p.run) for a in answers if a.report for p in a.report.parts if p.run.command]
+    starts: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for answer, run in runs:
+        ahead = answer.made - answer.report.time if answer.report else 0.0
+        for key in ((run.name, rank.rank) for rank in run.ranks):
+            starts[key] = max(starts[key], run.started + ahead)
+    live = ((answer, run) for answer, run in runs if run.state == "running")
+    return {
+        a.source for a, run in live if any(starts[run.name, r.rank] > a.made for r in run.ranks)
+    }
+
+
+def _processes(run: Run) -> set[object]:
+    """What tells its ranks from another run's, by any clock."""
+    return {(run.name, r.rank, r.host, r.pid, r.step, r.memory_bytes) for r in run.ranks}
 
 
 def _distinct(answers: Sequence[Answer], now: float) -> Iterable[_Part]:

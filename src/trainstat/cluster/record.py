@@ -118,7 +118,7 @@ def _answer(path: Path, ahead: float) -> Answer:
     if made - found.time > _COPIED_SECONDS and (not is_live or clock.wall() - made > STALE_SECONDS):
         made = found.time
     age = clock.wall() - made
-    stale = f"{path} was last written {words.duration(age)} ago, with ranks still running"
+    stale = f"its job was killed, or cannot write: it was last written {words.duration(age)} ago"
     return Answer(str(path), found, made, stale if is_live and age > STALE_SECONDS else None)
 
 

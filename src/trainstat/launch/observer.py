@@ -18,6 +18,8 @@ from trainstat.model.stack import Stack
 from trainstat.model.status import Command
 from trainstat.node import directory, network, signature
 from trainstat.node.history import History
+from trainstat.node.kept import Kept
+from trainstat.node.locks import has_server
 from trainstat.node.nvml import Gpus
 from trainstat.node.reader import Reader
 from trainstat.runtime import clock, roster, threads
@@ -46,6 +48,7 @@ class Observer:
         self._folder = Path(roster.folder(ranks.path))
         self._private = directory.path_of(replace(endpoint, directory=str(self._folder), port=0))
         self._readers: dict[Path, Reader] = {}
+        self._kept: Kept | None = None
         self._watched: Reader | None = None  # the one that has our ranks
         self._shared_runs: set[str] = set()  # those that have other commands' ranks on this node
         self._looking = threads.Lock()
@@ -72,18 +75,26 @@ class Observer:
         """
         return not (finding.lacks_culprit and finding.run in self._shared_runs)
 
-    def look(self) -> None:
+    def look(self, *, final: bool = False) -> None:
         with self._looking:
             if self._roster.is_empty() and not (self._every or self._readers):
                 return
             if not self._readers:
                 shared = directory.path_of(network.settle(self._endpoint))
                 self._readers = {p: Reader(p, 0, warn=False) for p in (shared, self._private)}
+                self._kept = Kept(shared, "token" if self._endpoint.token else "local")
             greetings = [*self._private.glob("*.new")]
             ours = [snapshot for path in self._readers for snapshot in self._ours_in(path)]
             ours += self._departures.missed(ours)
             self.is_pytorch |= any(s.activity and s.activity.pytorch for s in ours)
             self.history.add(ours)
+            # Another user's server may have the port.
+            if (
+                self._kept
+                and (final or self.history.has_findings())
+                and not has_server(self._kept.node)
+            ):
+                self._kept.save(self.history)
             for greeting in greetings:  # as the node's server does, to say that it watches
                 with suppress(OSError):
                     os.unlink(greeting)

@@ -126,7 +126,7 @@ class Overseer:
 
     def _conclude(self, status: int) -> int:
         observer, wishes = self._observer, self._wishes
-        observer.look()
+        observer.look(final=True)
         self._announce()
         observer.command = replace(observer.command, status=status)
         attempts, runs, has_record = self._final_view()

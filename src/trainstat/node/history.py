@@ -1,7 +1,7 @@
 """What a server remembers: the last 30 minutes of each live run, and how earlier ones ended."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -32,7 +32,7 @@ class History:
     """Without `messages`, it drops those of exceptions, which may quote the job's data.
 
     With `whole`, as for a summary, it forgets no run and no rank. `earlier` are the runs that
-    another server has kept, the earliest first.
+    another server has kept, the earliest first, and whether each may be shown.
     """
 
     def __init__(
@@ -41,10 +41,11 @@ class History:
         messages: bool,
         whole: bool = False,
         gpus: Callable[[str], Health] | None = None,
-        earlier: Iterable[Part] = (),
+        earlier: Sequence[tuple[Part, bool]] = (),
     ) -> None:
         self._messages, self._whole, self._gpus = messages, whole, gpus
-        self._earlier = [*earlier]
+        self._earlier = [part for part, _ in earlier]
+        self._hidden = {part.run.id for part, is_shown in earlier if not is_shown}
         self._thresholds = Thresholds(**config.thresholds())
         self._missing_seconds = math.inf if whole else _MISSING_SECONDS
         self._runs: dict[str, RunHistory] = {}
@@ -71,9 +72,9 @@ class History:
 
     def status(self, errors: dict[str, int] | None = None) -> Status:
         made = self.report()
-        earlier = (part.run for part in reversed(self._earlier))
-        runs = [part.run for part in made.parts]
-        runs += [verdicts.unheard(run) if run.state == "running" else run for run in earlier]
+        unheard = [verdicts.unheard(part.run) for part in self._shown() if not part.run.end]
+        runs = [part.run for part in made.parts] + unheard
+        runs.sort(key=lambda run: (run.state != "running", -run.started))
         return document.of(runs, made.time, errors or {})
 
     def versions(self) -> dict[str, Hashable]:
@@ -103,6 +104,7 @@ class History:
             now = clock.wall()
             parts = [run.describe(now) for run in self._runs.values()]
             parts += [part for part, _ in reversed(self._ended)]
+            parts += [part for part in self._shown() if part.run.end]
         return Report(report.VERSION, now, tuple(parts))
 
     def series(self, shown: Iterable[Snapshot]) -> list[Series]:
@@ -125,6 +127,9 @@ class History:
         with self._lock:
             earlier = [finding for _, cleared in self._ended for finding in cleared]
             return earlier + [f for run in self._runs.values() for f in run.cleared]
+
+    def _shown(self) -> list[Part]:
+        return [part for part in reversed(self._earlier) if part.run.id not in self._hidden]
 
     def _take(self, snapshot: Snapshot, now: float) -> None:
         name, rank = snapshot.identity.run, snapshot.identity.rank

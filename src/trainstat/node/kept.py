@@ -22,18 +22,20 @@ MAX_RUNS, MAX_BYTES, MAX_SECONDS = 10, 32 * 2**20, 7 * 86400.0
 
 class Kept:
     def __init__(self, node_directory: Path, audience: str) -> None:
-        self._node, self._folder, self._audience = node_directory, node_directory / "runs", audience
+        self.node, self._folder, self._audience = node_directory, node_directory / "runs", audience
         self._saved: dict[str, Hashable] = {}  # by id: what the run was like then
         self._live: set[str] = set()
 
-    def load(self) -> list[Part]:
-        """The earliest first."""
-        parts, allowed = list[Part](), AUDIENCES[: AUDIENCES.index(self._audience) + 1]
+    def load(self) -> list[tuple[Part, bool]]:
+        """The earliest first, each with whether it may be shown."""
+        found, allowed = {}, AUDIENCES[: AUDIENCES.index(self._audience) + 1]
         for path in reversed(self._files()[0]):
-            if path.name.split(".")[1] in allowed:
-                with suppress(OSError, ValueError), open(path, "rb", opener=directory.private) as f:
-                    parts += report.decode(f.read(MAX_BYTES) or b"").parts
-        return [*{part.run.id: part for part in parts if part.run.ranks}.values()]
+            with suppress(OSError, ValueError), open(path, "rb", opener=directory.private) as file:
+                for part in report.decode(file.read(MAX_BYTES) or b"").parts:
+                    for rank in part.run.ranks[:1]:  # a server and `run` may both have kept it
+                        key = part.run.name, rank.rank, rank.started or part.run.id
+                        found[key] = part, path.name.split(".")[1] in allowed
+        return sorted(found.values(), key=lambda each: each[0].run.started)
 
     def save(self, history: History) -> list[Part]:
         """Write the runs that have changed, and return those. A full disk only loses them."""
@@ -57,7 +59,7 @@ class Kept:
         return self._folder / f"{id}.{self._audience}{report.SUFFIX}"
 
     def _write(self, part: Part) -> None:
-        directory.check(self._node)
+        directory.check(self.node)
         self._folder.mkdir(0o700, exist_ok=True)
         data = msgspec.json.encode(Report(report.VERSION, clock.wall(), (part,)))
         directory.write_whole(self._path(part.run.id), data)
@@ -66,7 +68,7 @@ class Kept:
         """Those to keep, the latest first, and those that are too old or too many."""
         keep, drop, size = list[Path](), list[Path](), 0
         with suppress(OSError):
-            directory.check(self._node)
+            directory.check(self.node)
             files = [(path.lstat(), path) for path in self._folder.glob(f"*.*{report.SUFFIX}")]
             for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
                 size += status.st_size

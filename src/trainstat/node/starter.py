@@ -174,7 +174,9 @@ class ServerStarter(Worker):
         self.faults.warn(f"cannot start a server process ({cause}), so a thread serves instead")
 
     def _wants_other_settings(self) -> bool:
-        return signature.read(self._directory) not in ("", signature.of(self._endpoint))
+        """Or may, since a signature does not say which token or certificate a server has."""
+        ours = signature.of(self._endpoint)
+        return bool(signature.protections(ours)) or signature.read(self._directory) != ours
 
     def _compare_settings(self) -> None:
         """Tell a rank that asked for an address, TLS or a token that it is not getting them."""
