@@ -143,7 +143,7 @@ RANK_EXIT_BY_PEER = _gauge("rank_exit_caused_by_peer", "Once the rank has ended:
 RANK_EXIT_PHASE = _gauge("rank_exit_phase_info", "1 once the rank has failed in a known phase.", ("phase",))
 
 SILENCE = _gauge("rank_silence_seconds", "Age of the rank's latest report, by its own machine's clock.", ())
-STALL = _gauge("rank_stall_seconds", "Time without progress, from 10 s on, and at any time while the rank evaluates, saves or compiles.", ("phase", "stance", "device", "place", "collective"))
+STALL = _gauge("rank_stall_seconds", "Time without progress, from 10 s on, and at any time while the rank evaluates, saves or compiles.", ("phase", "stance", "device", "place"))
 PATIENCE = _gauge("rank_patience_seconds", "For how long a rank that has stalled, or is silent, may be so.", ("case",))
 WORK = _gauge("rank_work_seconds", "A phase's time in a recent step, without evaluation, checkpoints and compiling.", ("name", "phase"))
 OWN_WORK = _gauge("rank_own_work_seconds", "The sum of those without communication: in the usual, the quickest and the second slowest of six recent stretches, and the part spent waiting for a core if that is large.", ("name", "of"))

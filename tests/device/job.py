@@ -8,6 +8,7 @@ The file holds words of the form FAULT:RANK[:PLACE], where the rank may be `all`
 kernel:R:forward|backward|optimizer  a kernel that never ends
 hang:R:data|forward|backward         the host stands still until the order is withdrawn
 error:R:memory|access|ecc            forward raises as PyTorch does for that
+stray:R                              a collective in the default group, before backward
 slow_device:R                        kernels take 30% longer
 slow_host:R                          the host sleeps for 0.3 s in forward
 starve:R, data:R                     a batch takes 0.3 s to load, or 0.05 s
@@ -147,6 +148,8 @@ def slow_compiler(seconds):
 def train(batch):
     optimizer.zero_grad()
     loss = model(batch).square().mean()
+    if has("stray"):
+        dist.all_reduce(loss.detach().clone())
     accelerator.backward(loss) if KIND == "accelerate" else loss.backward()
     optimizer.step()
     return loss.detach()

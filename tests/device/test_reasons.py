@@ -52,6 +52,16 @@ def test_a_slow_gpu_is_throttled_only_once_the_driver_says_so(start, tmp_path):
         job.until(lambda: "slowed by heat, to 1200 of 1980" in json.dumps(job.status()["findings"]))
 
 
+def test_a_rank_that_enters_another_group_than_ddps(start):
+    with start("ddp,subgroups,item") as job:
+        job.until_training(10)
+        job.give("stray:1")
+        _, message = job.finds(("hang", "1", "communication"))["hang"]
+        assert job.status()["findings"][0]["reason"] == "mismatch"
+    assert "Rank 1 entered all_reduce at job.py:" in message
+    assert "ranks 0 and 2 entered DDP's all_reduce in group 1 at job.py:" in message
+
+
 @pytest.mark.optional
 def test_the_real_driver_answers(device, start):
     if device == "simulator":

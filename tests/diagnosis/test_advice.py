@@ -29,17 +29,33 @@ def pause(run, seconds, phase):
         ("checkpoint", 3, {"blocking_checkpoints": 0.1}),
         ("checkpoint", 1, {}),
         ("compile", 3, {"recompilation": 0.1}),
-        ("compile", 2, {}),
+        ("compile", 1, {}),
         ("evaluation", 3, {}),
     ],
 )
 def test_only_what_is_repeated(clock, phase, times, expected):
     run = spread(clock)
+    run.ranks[0].activity["recompiles"] = 3
     run.train(2)
     for _ in range(times):
         pause(run, 4, phase)
         run.train(36)
     assert shares(run) == expected
+
+
+def test_compiling_several_functions_once_each_is_no_recompilation(run):
+    for _ in range(3):
+        pause(run, 4, "compile")
+        run.train(10)
+    assert shares(run) == {}
+
+
+def test_a_stage_that_waits_for_data_has_no_more_work_for_that(run):
+    run.ranks[0].work["data"] = 0.06
+    for rank in run.ranks:
+        rank.activity["pipelined"] = True
+    run.train(200)
+    assert shares(run) == {}
 
 
 def test_a_hang_costs_no_share(run):

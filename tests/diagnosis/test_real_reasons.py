@@ -27,7 +27,7 @@ SMALL = "mount -t tmpfs -o size=4m none"
         ("save_where_writes_fail", "ulimit -f 4096", None, "in checkpoint"),
         ("large_batches", f"{SMALL} /dev/shm", "shared_memory", "of 4 MiB free"),
         ("worker_bus_error", f"{SMALL} /dev/shm", "shared_memory", "of 4 MiB free"),
-        ("worker_bus_error", "mount -t tmpfs -o size=1g none /dev/shm", "loader_worker", "Bus"),
+        ("worker_bus_error", "mount -t tmpfs -o size=1g none /dev/shm", "loader_worker", "died"),
         ("worker_killed", "true", "loader_worker", "DataLoader worker"),
         ("worker_raises", "true", "program", "'label'"),
         ("allocate", "true", "host_memory", "can't allocate memory"),
@@ -57,8 +57,8 @@ def test_the_launcher_tells_a_status_that_nobody_else_saw(tmp_path, monkeypatch)
 STORIES = {
     "shared_core": ("straggler", "cpu", "it has no core"),
     "sleepy": ("straggler", None, "holds the others up"),
-    "other_collective": ("hang", "mismatch", "in broadcast, at troubled_job.py:"),
-    "other_group": ("hang", "mismatch", "in all_reduce of group 1, at troubled_job.py:"),
+    "other_collective": ("hang", "mismatch", "entered broadcast at troubled_job.py:"),
+    "other_group": ("hang", "mismatch", "entered all_reduce in group 1 at troubled_job.py:"),
     "late": ("hang", None, "Ranks 0 and 2 wait for it"),
 }
 
@@ -71,7 +71,7 @@ def told(job, cause, reason, evidence):
     assert (finding["rank"], finding["reason"]) == ("1", reason), finding
     assert evidence in finding["message"]
     if reason == "mismatch":
-        assert "and ranks 0 and 2 in all_reduce, at troubled_job.py:" in finding["message"]
+        assert "where ranks 0 and 2 entered all_reduce at troubled_job.py:" in finding["message"]
     labels = {"rank": "1", "cause": cause} | ({"reason": reason} if reason else {})
     job.until(lambda: scrape(job.port).select("finding", **labels))
     job.process.terminate()

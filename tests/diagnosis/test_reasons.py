@@ -2,6 +2,7 @@
 
 import errno
 import os
+from urllib.error import HTTPError
 
 import pytest
 from msgspec.structs import replace
@@ -11,8 +12,7 @@ from tests.diagnosis.made_up import MadeUp
 from trainstat import catalog
 from trainstat.model.gpu import Health, Incident
 from trainstat.model.reasons import NEXT_STEPS
-from trainstat.model.snapshot import Point
-from trainstat.model.stack import Frame, Stack
+from trainstat.model.snapshot import Call, Point
 from trainstat.node.history import History
 from trainstat.runtime import account, cgroups, evidence
 from trainstat.runtime import clock as real
@@ -22,8 +22,8 @@ WORKER = "DataLoader worker (pid 7) is killed by signal: Killed. "
 NCCL = "NCCL error in: ProcessGroupNCCL.cpp:3699, unhandled system error\nncclSystemError: "
 
 
-def named(name, text):
-    return type(name, (RuntimeError,), {})(text)
+def named(name, *arguments):
+    return type(name, (RuntimeError,), {})(*arguments)
 
 
 def system(number, *file):
@@ -47,7 +47,7 @@ def system(number, *file):
         (system(errno.ENOSPC, "/data/x"), "disk_full"),
         (system(errno.EDQUOT), "disk_full"),
         (system(errno.ENOSPC, "/dev/shm/x"), "shared_memory"),
-        (RuntimeError(f"{NCCL}Error while creating shared memory segment /dev"), "shared_memory"),
+        (RuntimeError(f"{NCCL}Error while attaching to a peer"), None),
         (RuntimeError(WORKER), "loader_worker"),
         (system(errno.EHOSTUNREACH), "network"),
         (RuntimeError(f"{NCCL}NET/IB: Got completion from peer 192.0.2.2"), "network"),
@@ -56,6 +56,14 @@ def system(number, *file):
         (named("DistStoreError", "wait timeout after 600000ms"), None),
         (system(errno.ECONNRESET), None),
         (system(errno.EIO), None),
+        (system(errno.EROFS), None),
+        (HTTPError("", 503, "busy", None, None), None),
+        (RuntimeError("DataLoader timed out after 5 seconds"), None),
+        (RuntimeError("No CUDA GPUs are available"), None),
+        (RuntimeError("Triton Error [CUDA]: an illegal memory access"), "cuda_error"),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), "device_memory"),
+        (named("CheckpointException", "write", {3: (system(errno.ENOSPC), [])}), "disk_full"),
+        (named("CheckpointException", "write", {3: (system(errno.EIO), [])}), None),
         (SystemExit(3), None),
     ],
     ids=repr,
@@ -64,10 +72,12 @@ def test_an_exception(error, reason):
     assert account.of_error(error).why == reason
 
 
-def test_an_exit_has_the_reason_of_the_exception_behind_it():
-    leaving = SystemExit(1)
-    leaving.__context__ = system(errno.ENOSPC)
-    assert account.of_error(leaving).why == "disk_full"
+@pytest.mark.parametrize(
+    ("error", "reason"), [(SystemExit(1), "disk_full"), (NameError("typo"), "program")]
+)
+def test_the_exception_behind_another_counts_unless_its_handler_has_a_bug(error, reason):
+    error.__context__ = system(errno.ENOSPC)
+    assert account.of_error(error).why == reason
 
 
 def test_only_a_recent_kill_for_memory_explains_a_dead_worker(tmp_path, monkeypatch):
@@ -162,29 +172,35 @@ def test_waiting_for_a_core_counts_beyond_what_the_peers_do(run, clock, shares, 
     assert reason(run) == ("straggler", "1", expected)
 
 
-def wait_in(run, calls):
-    for line, (rank, call) in enumerate(zip(run.ranks, calls.split(), strict=True)):
-        function, _, group = call.partition(":")
-        library = Frame("/lib/torch/distributed/distributed_c10d.py", 1, function, True)
-        stack = Stack((Frame("/job/train.py", line, "f", False), library))
-        rank.activity |= {"phase": "communication", "stack": stack, "group": group or "0"}
+def wait_in(run, histories):
+    """Each rank's collectives, such as `barrier,barrier:1` for one in each of two groups."""
+    for line, (rank, history) in enumerate(zip(run.ranks, histories.split(), strict=True)):
+        groups = {"0": (), "1": ()}
+        for order, call in enumerate(history.split(",")):
+            name, _, group = call.partition(":")
+            calls = groups[group or "0"]
+            groups[group or "0"] = (*calls, Call(len(calls) + 1, name, f"train.py:{line}", order))
+        rank.stands("communication", collectives=groups)
     run.stall(50)
 
 
 @pytest.mark.parametrize(
-    ("calls", "rank", "expected"),
+    ("histories", "rank", "expected"),
     [
-        ("barrier barrier all_reduce barrier", "2", "mismatch"),
-        ("barrier barrier:1 barrier barrier", "1", "mismatch"),
-        ("barrier barrier broadcast broadcast", None, "mismatch"),
-        ("barrier barrier barrier barrier", None, None),  # one collective, from different lines
-        ("barrier:1 barrier:1 barrier:2 barrier:2", None, None),
+        ("a a b a", "2", "mismatch"),
+        ("a,a,a a,b,a,a a,a a,a", "1", "mismatch"),  # their hosts have run ahead
+        ("a,a a,a:1 a,a a,a", "1", "mismatch"),
+        ("a,a a,a:1,a a,a a,a", "1", "mismatch"),
+        ("a a b b", None, "mismatch"),
+        ("a a a a", None, None),  # one collective, from different lines
+        ("a,b a a a", None, None),  # one has come through, and the link to the others is down
+        ("a,a:1,a a,a:1 a a", None, None),
     ],
 )
-def test_a_mismatch_across_machines(clock, calls, rank, expected):
+def test_a_mismatch_across_machines(clock, histories, rank, expected):
     run = spread(clock, ahead=(0, 300))
     run.train(20)
-    wait_in(run, calls)
+    wait_in(run, histories)
     assert reason(run) == ("hang", rank, expected)
     assert not expected or run.message.count("at train.py:") == 2
 
@@ -192,7 +208,7 @@ def test_a_mismatch_across_machines(clock, calls, rank, expected):
 def test_no_mismatch_is_told_from_part_of_a_job(clock):
     run = MadeUp(clock, 3, size=6)
     run.train(20)
-    wait_in(run, "barrier barrier broadcast")
+    wait_in(run, "a a b")
     assert reason(run) == ("hang", None, None)
 
 

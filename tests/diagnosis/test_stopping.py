@@ -5,11 +5,13 @@ import pytest
 from tests.diagnosis.made_up import MadeUp
 from trainstat.diagnosis.stopping import is_warranted
 from trainstat.launch import whole_job
+from trainstat.runtime import clock as real
 
 
-def stops(run):
+def stops(run, resumed=0.0):
     [attempt], _ = whole_job.judge(run.history.report(), [])
-    return any(is_warranted(attempt.job, finding) for finding in attempt.whole.findings)
+    whole, job = attempt.whole, attempt.job
+    return any(is_warranted(whole, job, finding, resumed) for finding in whole.findings)
 
 
 @pytest.mark.parametrize(
@@ -54,3 +56,31 @@ def test_a_silent_rank_gets_as_long_as_its_alert_gives_it(run, phase, expected):
     assert not stops(run)
     run.train(10)
     assert stops(run) == expected
+
+
+def hang(run, phase):
+    for rank in run.ranks:
+        rank.stands(phase if rank is run.ranks[1] else "communication")
+        rank.in_loop = phase == "forward"
+
+
+def test_a_suspension_is_no_part_of_a_hang(run):
+    hang(run, "forward")
+    run.stall(100)
+    assert (stops(run), stops(run, resumed=real.wall() - 30)) == (True, False)
+
+
+@pytest.mark.parametrize(("phase", "expected"), [("other", True), ("checkpoint", False)])
+def test_a_rank_that_has_timed_out_leaves_nothing_to_wait_for(run, phase, expected):
+    hang(run, phase)
+    run.stall(30)
+    for number in (0, 2):
+        run.ranks[number].ends("exception", "RuntimeError")
+    run.stall(4)
+    assert stops(run) == expected
+
+
+@pytest.mark.parametrize(("latest", "expected"), [(None, True), (0.5, False)])
+def test_a_loss_must_still_be_bad(run, latest, expected):
+    run.ranks[0].logs("loss", 1, latest)
+    assert (run.train(10), stops(run)) == ({("nonfinite", "0", None)}, expected)

@@ -31,6 +31,7 @@ class Data(torch.utils.data.Dataset):
         if index == 20 and TROUBLE == "worker_raises":
             raise KeyError("label")
         if index == 20 and TROUBLE == "worker_bus_error":
+            time.sleep(3)  # until the loop waits, or PyTorch may not learn of the signal
             os.kill(os.getpid(), signal.SIGBUS)
         return torch.ones(2**21 if index >= 20 and TROUBLE == "large_batches" else 8)
 
@@ -60,7 +61,7 @@ def trouble():
     elif TROUBLE == "segfault":
         os.kill(os.getpid(), signal.SIGSEGV)
     elif TROUBLE == "other_collective":
-        dist.broadcast(torch.ones(1), 0)
+        dist.broadcast(torch.ones(1), 0, async_op=True).wait()
     elif TROUBLE == "late":
         time.sleep(600)
 

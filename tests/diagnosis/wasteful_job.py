@@ -46,6 +46,7 @@ class Data(torch.utils.data.Dataset):
 
 class Model(nn.Linear):
     def forward(self, x):
+        x = x["features"] if isinstance(x, dict) else x
         if IS_PIPELINE:
             share = (0.6, 0.6, 1.8)[RANK] if WAY == "stages" else 1
             time.sleep(share * WORK / MICROBATCHES)
@@ -103,7 +104,7 @@ gc.freeze()
 
 began = time.monotonic()
 for step, batch in enumerate(DataLoader(Data())):
-    pipeline_step(batch) if IS_PIPELINE else model(batch).mean().backward()
+    pipeline_step(batch) if IS_PIPELINE else model({"features": batch}).mean().backward()
     optimizer.step()
     if WAY == "saves" and step % 10 == 5 and RANK == 0:
         with timed():

@@ -119,6 +119,7 @@ def test_a_crash_that_ends_the_job_at_once_is_still_acted_on(jobs, monkeypatch, 
     told = json.loads(Path("told").read_text())
     assert (told["reason"], "$(touch pwned)" in told["message"]) == ("program", True)
     assert not Path("pwned").exists()
+    assert job.log.read_text().count("trainstat: crash (program) in python: Rank 0 raised") == 1
 
 
 def test_a_command_that_hangs_is_killed_with_its_children(monkeypatch, tmp_path):
@@ -146,3 +147,31 @@ def test_a_command_that_hangs_is_killed_with_its_children(monkeypatch, tmp_path)
 def test_bad_options(jobs, options, cause):
     job = jobs.command("-m", "trainstat", "run", *options, "--", "true")
     assert (job.end(), cause in job.log.read_text()) == (2, True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("then", "expected"), [("sleep 600", 75), ("$0 -c '{}'", 0)])
+def test_a_crash_stops_a_job_unless_it_has_started_again(jobs, tmp_path, then, expected):
+    again = "import time, trainstat; trainstat.start(); trainstat.step(1); time.sleep(15)"
+    script = f'$0 -c "$1" || {then.format(again)}'
+    options = "--stop-on=crash", f"--stop-after={0 if expected else 10}"
+    options += f"--on-finding=cat >> {tmp_path}/told", "--"
+    job = jobs.command(
+        "-m", "trainstat", "run", *options, "sh", "-c", script, sys.executable, CRASH
+    )
+    assert job.end() == expected
+    assert json.loads((tmp_path / "told").read_text())["cause"] == "crash"
+
+
+@pytest.mark.full
+def test_a_job_that_was_asked_to_end_is_left_to_end(jobs):
+    code = (
+        "import signal, time, trainstat; signal.signal(signal.SIGTERM, print); trainstat.start()\n"
+    )
+    code += "print(flush=True); input(); trainstat.log({'loss': float('nan')}); time.sleep(15)"
+    options = "--stop-on=nonfinite", "--stop-after=0", "--"
+    job = jobs.command("-m", "trainstat", "run", *options, sys.executable, "-c", code)
+    job.process.stdout.readline()
+    job.process.terminate()
+    job.send("")
+    assert (job.end(), "NaN or infinity in" in job.log.read_text()) == (0, True)

@@ -42,7 +42,8 @@ def test_printed_and_own_records_add_up_in_one_rank(jobs, settings, name):
     assert ranks(port, "gc_cycles_total") == {name: 3}
     assert ranks(port, "rank_info") == {name: 1}
     assert scrape(port).value("rank_exit_info", detail="KeyError") == 1
-    assert [line for line in job.warnings() if line.startswith("trainstat")] == []
+    [said] = [line for line in job.warnings() if line.startswith("trainstat")]
+    assert said.startswith("trainstat: crash (program)")
 
 
 def test_pushed_parts_are_separate_series_of_one_rank(jobs):

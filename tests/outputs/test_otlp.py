@@ -73,7 +73,8 @@ def test_prometheus_would_rename_nothing(receiver):
         record_everything()
         assert exporter.flush(30)
     metrics = receiver.requests[-1].resource_metrics[0].scope_metrics[0].metrics
-    assert {metric.name for metric in metrics} == {each.name for each in SNAPSHOT_METRICS}
+    names = {metric.name for metric in metrics} - {catalog.CORE_WAIT.name}
+    assert names == {each.name for each in SNAPSHOT_METRICS}
     for metric in metrics:
         words = metric.name.split("_")
         unit = {"By": "bytes", "s": "seconds", "1": None, "": None}[metric.unit]

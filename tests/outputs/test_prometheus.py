@@ -21,7 +21,7 @@ from trainstat.store.store import DEFAULT, RANK
 GOLDEN = Path(__file__).with_name("golden.prom")
 # The rest are facts, which take a history: see tests/cluster/test_facts.py.
 _FACTS = ["stall", "patience", "work", "margin", "symptom", "finding", "exit_phase", "reason"]
-_FACTS += ["cpu_wait"]  # of a started rank alone: see tests/diagnosis/test_real_reasons.py
+_FACTS += ["cpu_wait"]  # only a started rank has it, and not on every kernel
 SNAPSHOT_METRICS = [m for m in catalog.METRICS.values() if not any(x in m.name for x in _FACTS)]
 AWKWARD = 'a "quoted" \\n\nname\r\t\0 with {braces}, é and 🏊'
 

@@ -19,10 +19,10 @@ spec:
             count by (namespace, run) (trainstat:_reported)
         - record: trainstat:_last_stall
           expr: |
-            max without (place, collective) (
+            max without (place) (
               trainstat_rank_stall_seconds
               and timestamp(trainstat_rank_stall_seconds)
-                >= ignoring (phase, stance, device, place, collective) group_left () timestamp(trainstat_rank_silence_seconds)
+                >= ignoring (phase, stance, device, place) group_left () timestamp(trainstat_rank_silence_seconds)
             )
             unless on (job, instance, run, rank) trainstat:rank_duplicate
         - record: trainstat:_stall

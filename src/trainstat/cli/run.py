@@ -146,4 +146,4 @@ def _run(
         os.environ.update(as_variables(settings), **{roster.VARIABLE: reporting.path})
         if run:
             os.environ["TRAINSTAT_RUN"] = run
-        return overseer.finish(child.run(command, ranks, overseer.stopper.adopt))
+        return overseer.finish(child.run(command, ranks, overseer.stopper))

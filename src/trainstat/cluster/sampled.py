@@ -160,7 +160,7 @@ class Sampled:
             phase, stance, place = labels.get("phase"), labels["stance"], labels.get("place", "")
             if timed_out := stance == TIMED_OUT:
                 stance = BLOCKED if phase == COMMUNICATION else PENDING
-            where = "device" in labels, place, place, labels.get("collective", "")
+            where = "device" in labels, place, place
             return Stall(now - seconds, now, phase, stance, *where), timed_out
         return Stall(now, now), False
 

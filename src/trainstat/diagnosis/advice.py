@@ -10,7 +10,7 @@ from trainstat.model.phases import CHECKPOINT, COMMUNICATION, COMPILE, DATA, EVA
 
 LEAST_SHARE = 0.05
 _LEAST_SECONDS = 20.0  # of training
-_LEAST_SAVES, _LEAST_COMPILES = 2, 3
+_LEAST_TIMES = 2
 
 _Ranks = dict[Facts, Costs]
 _Found = tuple[str, float, str, str]  # a kind, its share, what costs that, and what to do
@@ -36,10 +36,10 @@ def find(job: Job, findings: Iterable[Finding]) -> tuple[Advice, ...]:
 def _repeated(ranks: _Ranks) -> Iterator[_Found]:
     """The others wait for the rank that spends longest on these."""
     costs = ranks.values()
-    if saving := [x.phases.get(CHECKPOINT, 0.0) for x in costs if x.saves >= _LEAST_SAVES]:
+    if saving := [x.phases.get(CHECKPOINT, 0.0) for x in costs if x.saves >= _LEAST_TIMES]:
         step = "Save less often, or in the background, as `async_save` does."
         yield "blocking_checkpoints", max(saving), "Training stands still for checkpoints", step
-    if compiling := [x.phases.get(COMPILE, 0.0) for x in costs if x.compiles >= _LEAST_COMPILES]:
+    if compiling := [x.phases.get(COMPILE, 0.0) for x in costs if x.compiles >= _LEAST_TIMES]:
         step = "TORCH_LOGS=recompiles says why; pad to a few shapes, or mark them as dynamic."
         yield "recompilation", max(compiling), "Compiling again and again takes", step
 
@@ -48,8 +48,10 @@ def _workers(ranks: _Ranks) -> Iterator[_Found]:
     if known := [costs for costs in ranks.values() if costs.workers is not None]:
         count = known[0].workers
         what = f"With {count or 'no'} loader worker{'s' * (count != 1)}, waiting for data takes"
-        share = median(costs.phases.get(DATA, 0.0) for costs in known)
-        yield "few_workers", share, what, "Raise `num_workers`, if there are cores to spare."
+        usual = max if any(rank.pipelined for rank in ranks) else median  # not every stage loads
+        step = "Raise `num_workers`, if there are cores to spare."
+        step += " With short epochs, set `persistent_workers` instead." if count else ""
+        yield "few_workers", usual([costs.phases.get(DATA, 0.0) for costs in known]), what, step
 
 
 def _batches(ranks: _Ranks) -> _Found:
@@ -75,7 +77,8 @@ def _pauses(ranks: _Ranks) -> _Found:
 
 
 def _stages(ranks: _Ranks) -> Iterator[_Found]:
-    own = {r: 1 - x.phases.get(COMMUNICATION, 0.0) - _set_aside(x) for r, x in ranks.items()}
+    idle = {r: x.phases.get(COMMUNICATION, 0.0) + x.phases.get(DATA, 0.0) for r, x in ranks.items()}
+    own = {rank: 1 - idle[rank] - _set_aside(costs) for rank, costs in ranks.items()}
     slowest = max(own, key=own.__getitem__)
     most, total, step = own[slowest], sum(own.values()), 1 - _set_aside(ranks[slowest])
     # Evening out saves nothing where the stages only take turns, as with one microbatch.

@@ -14,6 +14,7 @@ from trainstat.model.values import Histogram
 
 _LONG_PAUSE_SECONDS = 0.01
 _BLOCKS = 32
+_RECOMPILES = 3  # an evaluation and a last, short batch cause two
 _LINKED = -0.35  # the correlation of a batch's size with the wait after it
 
 
@@ -80,7 +81,7 @@ class Meter:
             seconds,
             {phase: x / step for phase, x in per_step.items()},
             saves=self._times[CHECKPOINT],
-            compiles=self._times[COMPILE],
+            compiles=self._times[COMPILE] if self._activity.recompiles >= _RECOMPILES else 0,
             workers=self._activity.workers,
             pauses=(pauses := (last.pauses - first.pauses) / seconds),
             long_pauses=min((last.long_pauses - first.long_pauses) / seconds, pauses),

@@ -9,7 +9,7 @@ _FROZEN_SECONDS = 20.0
 
 def fatal_wait(failed: Trail) -> Stall | None:
     """The wait in which the rank failed. It may have cleaned up for long since."""
-    wait, trace, stack = failed.last_wait, failed.latest.traceback, failed.waited_at
+    wait, trace, stack = failed.last_wait, failed.latest.traceback, failed.waited.stack
     # The step in which it failed is counted when the exception leaves the loop.
     if failed.is_running or not wait or (failed.table.get(STEPS) or 0) > failed.waited_after + 1:
         return None

@@ -45,6 +45,7 @@ def of(trail: Trail, earlier: Facts | None = None) -> Facts:
         symptoms=symptoms,
         last_wait=trail.last_wait,
         last_stall=trail.last_stall,
+        collectives=trail.waited.collectives if trail.is_waiting or not trail.is_running else {},
         costs=earlier.costs if earlier else trail.meter.costs(),
         gpu=gpu_health.sentence(trail),
         is_throttled=gpu_health.is_throttled(trail),

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from trainstat import catalog
 from trainstat.catalog import Metric
-from trainstat.diagnosis import collectives
 from trainstat.diagnosis.costs import Meter
 from trainstat.diagnosis.pace import Pace
 from trainstat.diagnosis.table import Table
@@ -20,7 +19,6 @@ from trainstat.model.facts import BLOCKED, OWN, PENDING, STALL_SECONDS, UNSEEN, 
 from trainstat.model.gpu import Health
 from trainstat.model.phases import CUDA_GRAPH
 from trainstat.model.snapshot import Activity, Snapshot
-from trainstat.model.stack import Stack
 from trainstat.model.thresholds import Thresholds
 from trainstat.model.values import Histogram
 
@@ -72,7 +70,7 @@ class Trail:
         self.in_loop: bool | None = None
         self.last_wait: Stall | None = None  # the latest stall in which it waited for other ranks
         self.last_stall: Stall | None = None  # the latest in which it did not
-        self.waited_at: Stack | None = None  # in that wait
+        self.waited = _NO_ACTIVITY  # in that wait
         self.waited_after = 0.0  # so many steps
         # By phase, the seconds of its two longest stalls that have ended.
         self.pauses: dict[str | None, list[float]] = {}
@@ -219,8 +217,7 @@ class Trail:
         now, stack = self.latest.heartbeat, activity.stack
         place, calls = (stack.place() or "", f"{crc32(encode(stack)):x}") if stack else ("", "")
         on_device = bool(device and device.is_busy)
-        within = collectives.around(activity) if stance == BLOCKED else ""
-        self.standing = Stall(now, now, activity.phase, stance, on_device, place, calls, within)
+        self.standing = Stall(now, now, activity.phase, stance, on_device, place, calls)
         self.activity, self.is_waiting = activity, stance != OWN
 
     def _note_stall(self, steps: float) -> None:
@@ -234,7 +231,7 @@ class Trail:
         self.standing = replace(self.standing, since=now - self.idle)
         if self.idle >= STALL_SECONDS and self.is_waiting:
             self.last_wait = self.standing
-            self.waited_at, self.waited_after = self.activity.stack, steps
+            self.waited, self.waited_after = self.activity, steps
         elif self.idle >= STALL_SECONDS:
             self.last_stall = self.standing
 

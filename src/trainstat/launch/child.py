@@ -3,10 +3,9 @@
 import os
 import resource
 import signal
-import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Full, Queue
@@ -15,6 +14,7 @@ from typing import NoReturn
 from trainstat.launch.ranks import Ranks
 from trainstat.launch.relay import Relay
 from trainstat.launch.signals import Forwarder
+from trainstat.launch.stopper import Stopper
 from trainstat.text.parser import Parser
 
 _BACKLOG = 256  # reads of up to 64 KiB
@@ -75,9 +75,7 @@ def fill_standard_streams() -> None:
     os.close(spare)
 
 
-def run(
-    command: Sequence[str], ranks: Ranks, adopt: Callable[[subprocess.Popen[bytes]], None]
-) -> int:
+def run(command: Sequence[str], ranks: Ranks, stopper: Stopper) -> int:
     """Return the child's status as `subprocess` gives it. OSError if it cannot be started.
 
     The child cannot know that we failed to write its output, so its 0 then becomes 1.
@@ -93,11 +91,12 @@ def run(
         child = forwarder.spawn(
             command, stdout=relays[0].inlet, stderr=relays[-1].inlet, close_fds=False
         )
-        adopt(child)
+        stopper.adopt(child)
         for relay in relays:
             relay.start()
         status = forwarder.wait(child, lambda: any([r.resize() for r in relays]))  # noqa: C419
         ranks.program_ended(child.pid, status)
+        stopper.finish()  # first, or a signal to us would leave the rest of the job behind
         forwarder.release()  # our own reader may never take the rest
         for relay in relays:
             relay.child_ended()

@@ -41,12 +41,12 @@ class Handler:
         try:
             with self._turns:
                 problem = self._outcome(command, msgspec.json.encode(finding) + b"\n")
-        except OSError as error:
-            problem = f"could not be started: {error.strerror}"
+        except (OSError, RuntimeError) as error:
+            problem = f"could not be run: {error}"
         if problem:
             self._say(f"trainstat: the command of --on-finding {problem}")
 
-    def _outcome(self, command: str, line: bytes | None) -> str | None:
+    def _outcome(self, command: str, line: bytes) -> str | None:
         """In a session of its own, it can signal neither the job nor take its terminal."""
         process = subprocess.Popen(
             command,
@@ -56,14 +56,12 @@ class Handler:
             env=self._environment,
             start_new_session=True,
         )
+        talk = threading.Thread(target=process.communicate, args=(line,), daemon=True)
+        talk.start()
         due = time.monotonic() + SECONDS
-        while time.monotonic() < min(due, self._deadline):
-            try:
-                process.communicate(line, timeout=0.2)
-            except subprocess.TimeoutExpired:
-                line = None  # `communicate` goes on with what it was given
-            else:
-                return f"ended with status {process.returncode}" if process.returncode else None
+        while talk.is_alive() and time.monotonic() < min(due, self._deadline):
+            talk.join(0.2)
+        if process.poll() is not None:
+            return f"ended with status {process.returncode}" if process.returncode else None
         os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
         return "took too long, and was killed"

@@ -27,8 +27,9 @@ class News:
     ) -> tuple[list[Finding], list[Finding]]:
         """The new ones, and those that have cleared."""
         now = time.monotonic()
+        # The driver may tell of a broken GPU late, and that calls for another action.
         found = {
-            (attempt.own.id, kind(finding)): finding
+            (attempt.own.id, (*kind(finding), finding.reason == "gpu_fault")): finding
             for attempt in attempts
             for finding in attempt.whole.findings
             if _is_ours(attempt, finding) and (attempt.has_others or trusts(finding))

@@ -60,7 +60,7 @@ class Overseer:
             observer.start()
         with suppress(RuntimeError):  # out of threads
             if wishes.record:
-                is_urgent = observer.history.has_halted if self._acts else None
+                is_urgent = self._is_urgent if self._acts else None
                 host = socket.gethostname()
                 self._recorder = Recorder(wishes.record, host, observer.report, is_urgent)
             if self._acts:
@@ -86,41 +86,49 @@ class Overseer:
         self._observer.close()
 
     def _run(self) -> None:
+        has_warned = False
         while not self._has_ended.wait(_TICK_SECONDS) and not self._observer.has_failed:
             try:
                 with self._acting:
                     if not self._has_ended.is_set():
                         self._act()
-            except Exception as error:  # noqa: BLE001
-                return self._printer.say(f"trainstat: cannot act on findings any more: {error!r}")
-        return None
+            except Exception as error:  # noqa: BLE001 (the next try may work)
+                if not has_warned:
+                    has_warned = True
+                    self._printer.say(f"trainstat: cannot act on findings: {error!r}")
+
+    def _is_urgent(self) -> bool:
+        return self.stopper.is_counting or self._observer.history.has_halted()
 
     def _act(self) -> None:
         observer, recorder, now = self._observer, self._recorder, time.monotonic()
         self._announce()
+        self.stopper.tick()
         read, others = recorder.others if recorder else (0.0, [])
-        has_halted = observer.history.has_halted()
-        is_amiss = has_halted or observer.history.has_findings() or self._news.has_open
-        is_due = is_amiss or self.stopper.is_counting or (others and read > self._judged)
+        is_urgent = self._is_urgent()
+        is_amiss = is_urgent or observer.history.has_findings() or self._news.has_open
+        is_due = is_amiss or (others and read > self._judged)
         if self.stopper.has_begun or not is_due or now - self._judged < _JUDGE_SECONDS:
             return
         self._judged = now
-        others = [] if has_halted and now - read > STALE_SECONDS else others
+        others = [] if is_urgent and now - read > STALE_SECONDS else others
         attempts, _ = whole_job.judge(observer.report(), others)
-        self._tell(attempts, final=False)
-        if self.stopper.consider(attempts) and recorder:
-            recorder.do(lambda: None, 0)  # so that the other machines follow
+        self._tell(attempts, final=False, prints=not self._wishes.quiet)
+        if self.stopper.consider(attempts):
+            self._tell(attempts, final=True, prints=False)
+            if recorder:
+                recorder.do(lambda: None, 0)  # so that the other machines follow
 
     def _announce(self) -> None:
         if self._observer.page and not self._announced:
             self._announced = True
             self._printer.say(f"trainstat: status page at {self._observer.page}")
 
-    def _tell(self, attempts: list[Attempt], *, final: bool) -> None:
+    def _tell(self, attempts: list[Attempt], *, final: bool, prints: bool) -> None:
         new, cleared = self._news.update(attempts, self._observer.trusts, final=final)
         for finding in new:
             self._handler.handle(finding)
-        if not (self._wishes.quiet or final):  # the summary has the last ones
+        if prints:
             for line in (*map(summary_text.cleared, cleared), *map(summary_text.found, new)):
                 self._printer.say(line)
 
@@ -131,7 +139,8 @@ class Overseer:
         observer.command = replace(observer.command, status=status)
         attempts, runs, has_record = self._final_view()
         if not self.stopper.has_begun:
-            self._tell(attempts, final=True)
+            # A PyTorch job's summary has the last findings.
+            self._tell(attempts, final=True, prints=not (wishes.quiet or observer.is_pytorch))
             if status and self.stopper.was_forestalled(attempts):
                 observer.command = replace(observer.command, status=(status := STATUS))
                 if self._recorder and has_record:

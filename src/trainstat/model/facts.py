@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trainstat.model.ending import Ending
+from trainstat.model.snapshot import Call
 
 NEVER = 1e9  # seconds
 STALL_SECONDS = 10.0  # without progress
@@ -28,7 +29,6 @@ class Stall(Struct, frozen=True, omit_defaults=True):
     on_device: bool = False  # its GPU is busy, so the phase is the GPU's and the stack says nothing
     place: str = ""  # such as `model.py:88`
     stack: str = ""  # the same for ranks that stand in the same calls
-    collective: str = ""  # in which its thread waits, if that is known
 
     @property
     def seconds(self) -> float:
@@ -82,7 +82,9 @@ class Costs(Struct, frozen=True, omit_defaults=True):
     seconds: float
     phases: dict[str, float]
     saves: int = 0  # how often it was seen to save
-    compiles: int = 0  # how often it was seen to compile
+    compiles: int = (
+        0  # how often it was seen to compile, if it compiles one function again and again
+    )
     workers: int | None = None  # of its loader
     pauses: float = 0.0  # of Python's collector
     long_pauses: float = 0.0  # at most so much of that was in pauses of over 10 ms
@@ -113,6 +115,7 @@ class Facts(Struct, frozen=True, eq=False, omit_defaults=True):
     symptoms: tuple[Symptom, ...] = ()
     last_wait: Stall | None = None  # the latest long stall in which it may have waited
     last_stall: Stall | None = None  # the latest in which it did not
+    collectives: dict[str, tuple[Call, ...]] = {}  # the latest, by group, as of `last_wait`
     costs: Costs | None = None
     gpu: str = ""  # a sentence with what the driver has lately said of its GPU
     is_throttled: bool = False  # its GPU's clock is held down

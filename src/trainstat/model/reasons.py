@@ -2,21 +2,29 @@
 
 import re
 
-# The first row that matches any exception of a chain, written as `Type: text`, gives the reason.
-# None is for what looks like one of them, but does not decide. The texts are those of PyTorch,
-# CUDA's `cudaGetErrorString`, NCCL and the C library.
+# The first row that matches any exception of a chain, written as `Type,ItsBases: text`, gives the
+# reason. None is for what may be the machine's fault or pass by itself. The texts are those of
+# PyTorch, Triton, CUDA's `cudaGetErrorString`, NCCL and the C library.
 _ERRORS = (
     ("gpu_fault", r"uncorrectable (ECC|NVLink) error"),
-    ("device_memory", r"^OutOfMemoryError|(CUDA|HIP)( error:)? out of memory|_STATUS_ALLOC_FAILED"),
-    ("device_memory", r"Cuda failure (2 )?'out of memory'"),
-    ("cuda_error", r"(CUDA|HIP)( driver)? error: |CU(BLAS|DNN)_STATUS_|ncclUnhandledCudaError"),
-    ("shared_memory", r"(</torch_|/dev/shm/).*No space left on device|creating shared memory seg"),
+    ("device_memory", r"^OutOfMemoryError|(CUDA|HIP|MPS backend)(\]:| error:)? out of memory"),
+    ("device_memory", r"_STATUS_ALLOC_FAILED|Cuda failure (2 )?'out of memory'"),
+    ("cuda_error", r"(CUDA|HIP)( driver)? error: |Triton Error \[CUDA\]|ncclUnhandledCudaError"),
+    ("cuda_error", r"CU(BLAS|DNN)_STATUS_"),
+    ("shared_memory", r"(</torch_|/dev/shm/).*No space left on device"),
     ("disk_full", r"No space left on device|Disk quota exceeded"),
-    ("host_memory", r"^\w*MemoryError|DefaultCPUAllocator: can't|Cannot allocate memory"),
+    (
+        "host_memory",
+        r"^\S*\bMemoryError|DefaultCPUAllocator: can't|Cannot allocate memory|bad_alloc",
+    ),
     ("loader_worker", r"DataLoader worker \(pid.*\) (is killed by signal|exited unexpectedly)"),
     ("network", r"No route to host|Network is (unreachable|down)|NET/IB ?: Got completion"),
-    (None, r"^Dist\w*Error|NCCL error|gloo/transport|Timed out|^\w*(Timeout|Connection)\w*Error"),
+    (None, r"^\S*(Dist\w*Error|Timeout|Connection|HTTP|ClientError|CheckpointException)"),
+    (None, r"NCCL|gloo/transport|monitoredBarrier|[Tt]imed out|RESOURCE_EXHAUSTED"),
+    (None, r"No CUDA GPUs|CUDA (unknown error|driver init)|cudaGetDeviceCount|no NVIDIA driver"),
     (None, r"Input/output error|Stale file handle|PytorchStreamWriter|unexpected pos \d|iostream"),
+    ("program", r"^(FileNotFound|FileExists|IsADirectory|NotADirectory|Permission)Error"),
+    (None, r"^\S*OSError"),
     ("program", r"^(?!SystemExit)"),
 )
 

@@ -39,6 +39,15 @@ class Device(Struct, frozen=True):
     step: int | None = None  # the latest update of the weights that it has finished
 
 
+class Call(Struct, frozen=True, array_like=True, gc=False):
+    """A collective that a rank has entered."""
+
+    number: int  # in its group, from 1
+    name: str
+    place: str  # such as `model.py:88`
+    order: int  # among the rank's collectives in all groups
+
+
 class Updates(Struct, frozen=True):
     """Some updates of the weights in a row."""
 
@@ -57,13 +66,14 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     device: Device | None = None
     workers: int | None = None  # of the DataLoader that it trains on
     updates: Updates | None = None  # recent ones, if it has peers
+    recompiles: int = 0  # of the function that was compiled most often
     # The rest is known only while the rank makes no progress.
     stack: Stack | None = None
     working: bool = False  # the thread keeps moving through its code, or reads or writes much
     node_ranks: int | None = None  # how many its launcher has started on this node
     is_final: bool = False  # the phase was read after the rank's death
     word: Word | None = None
-    group: str | None = None  # the process group of its latest collective
+    collectives: dict[str, tuple[Call, ...]] = {}  # the latest, by each group that it belongs to
 
 
 class Snapshot(Struct, frozen=True):

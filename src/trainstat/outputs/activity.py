@@ -14,6 +14,7 @@ from trainstat.model.stack import Stack
 from trainstat.runtime import clock, procfs, roster, stacks, words
 from trainstat.runtime.cores import CoreWait
 from trainstat.store.store import Store
+from trainstat.tracking.collectives import collectives
 from trainstat.tracking.log import Log
 from trainstat.tracking.threads import Thread, share_words
 
@@ -50,7 +51,7 @@ class Activities:
         if thread and thread.offset and words.shared and words.shared.is_ours():
             word = Word(words.shared.fileno(), thread.offset, since)
         workers = epoch.workers if (epoch := log.state().trained_on) else None
-        facts = log.pipelined, log.device(), workers, log.updates()
+        facts = log.pipelined, log.device(), workers, log.updates(), log.recompiles
         activity = Activity(phase, pytorch, interactive, *facts, word=word)
         at_prompt = interactive and phase in (STARTUP, OTHER)
         has_stalled = clock.monotonic() - since >= _FIRST_LOOK_SECONDS
@@ -63,7 +64,11 @@ class Activities:
         local = os.environ.get("LOCAL_WORLD_SIZE", "")[:9]
         node_ranks = int(local) if local.isdecimal() else None
         return replace(
-            activity, stack=stack, working=working, node_ranks=node_ranks, group=log.group
+            activity,
+            stack=stack,
+            working=working,
+            node_ranks=node_ranks,
+            collectives=collectives.read(),
         )
 
     def _look(self, thread: Thread | threading.Thread, since: float) -> None:

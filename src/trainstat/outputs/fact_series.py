@@ -79,7 +79,7 @@ def _of_rank(rank: Facts, silence: float) -> Iterator[_Sample]:
     if is_of_note and (stall.seconds >= STALL_SECONDS or is_alone):
         stance, device = TIMED_OUT if timed_out else stall.stance, "busy" * stall.on_device
         labels = {"phase": stall.phase, "stance": stance, "device": device, "place": stall.place}
-        yield c.STALL, {**labels, "collective": stall.collective}, stall.seconds
+        yield c.STALL, labels, stall.seconds
         for case in rank.patience.__struct_fields__:
             yield c.PATIENCE, {"case": case}, getattr(rank.patience, case)
     if rank.work:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from traceback import walk_stack, walk_tb
 from types import FrameType
 
@@ -35,6 +36,19 @@ def of_thread(ident: int | None) -> Stack | None:
         if collecting:
             gc.enable()
     return Stack(_frames(places[::-1])) if places else None
+
+
+def own_place() -> str:
+    """The innermost line of the job's own code on this thread, such as `model.py:88`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not _own_name(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{_own_name(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+@lru_cache(1024)
+def _own_name(file: str) -> str:
+    return "" if file.startswith(_OURS) or _is_library(file) else _text(os.path.basename(file))
 
 
 def of_error(error: BaseException) -> Stack:

@@ -54,6 +54,11 @@ class BatchSize:
         return _from_form(batch)
 
 
+def shape_of(batch: Any, samples: int) -> Shape:
+    """That of its first array with a row for each sample, or none."""
+    return next((shape for shape in _shapes(batch) if shape[0] == samples and shape[1:]), ())
+
+
 def _stacked_size(batch: Any) -> int:
     while type(batch) is list or isinstance(batch, (tuple, Mapping)):
         first = batch[0] if isinstance(batch, (list, tuple)) else next(iter(batch.values()))

@@ -25,7 +25,7 @@ class Log:
         self.channel = Channel(_ADAPTER, Totals(Ledger(State.at_birth(store.born))))
         self.add, self.channels = self.channel.add, (self.channel,)
         self.pipelined = False  # the rank has sent to or received from single ranks
-        self.group: str | None = None  # the process group of its latest collective
+        self.recompiles = 0  # of the function that was compiled most often
         self._progress: dict[catalog.Metric, tuple[float, float]] = {}  # monotonic and Unix time
         store.sources.append(self._read)
         store.refreshers.append(self._settle)

@@ -33,8 +33,9 @@ def _save(probe: Probe, _: object) -> None:
     def ended(token: Any, result: object) -> None:
         thread, target = token
         leave(thread, result)
-        if result is RAISED and isinstance(target, str | os.PathLike):
-            vars(sys.exc_info()[1])[evidence.TARGET] = os.fsdecode(target)
+        error = sys.exc_info()[1] if result is RAISED else None
+        if isinstance(error, RuntimeError) and isinstance(target, str | os.PathLike):
+            evidence.failed_to_write(error, os.fsdecode(target))
 
     probe.wrap(torch.serialization, "save", began, ended)
     probe.replace(torch, "save", torch.serialization.save)

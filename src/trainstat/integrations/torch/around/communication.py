@@ -1,41 +1,47 @@
 """Waiting for other ranks, and the life of a process group."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
+from trainstat.integrations.torch.patching.probe import RAISED, After, Args, Before, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import acting_for, as_phase, declare, monitors
-from trainstat.integrations.torch.polls import collectives
+from trainstat.integrations.torch.polls.collectives import turn_recorder_on
 from trainstat.integrations.torch.polls.device import follower
 from trainstat.model.phases import COMMUNICATION, DATA
 from trainstat.runtime import account, launcher
+from trainstat.tracking.collectives import collectives
+from trainstat.tracking.threads import local
 
 # Within these, NCCL queues a blocking collective on the caller's stream. No `wait` follows.
-_COLLECTIVES = (
-    *("allreduce", "allgather", "_allgather_base", "all_gather_single", "broadcast", "reduce"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "gather", "scatter"),
-    *("alltoall", "alltoall_base", "all_to_all_single", "barrier", "monitored_barrier"),
-)
+_COLLECTIVES = {
+    "all_reduce": ("allreduce",),
+    "all_gather": ("allgather", "_allgather_base", "all_gather_single"),
+    "reduce_scatter": ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
+    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
+    **{name: (name,) for name in ("broadcast", "reduce", "gather", "scatter", "barrier")},
+    "monitored_barrier": ("monitored_barrier",),
+}
 # FSDP queues its collectives on streams of its own, and makes the step's stream wait for those.
 _uses_side_streams = False
 
 
 @declare("waiting for other ranks", "torch.distributed")
-def _collectives(probe: Probe, distributed: Any) -> None:
+def _waits(probe: Probe, distributed: Any) -> None:
     if not distributed.is_available():
         return
     waiting = as_phase(COMMUNICATION, _note_stream)
     probe.wrap_native(distributed.Work, "wait", *waiting)
-    for name in _COLLECTIVES:
-        if name in vars(distributed.ProcessGroup):
-            in_group = as_phase(COMMUNICATION, _note_group)
-            probe.wrap_native(distributed.ProcessGroup, name, *in_group)
+    for name, methods in _COLLECTIVES.items():
+        for method in methods:
+            if method in vars(distributed.ProcessGroup):
+                probe.wrap_native(distributed.ProcessGroup, method, *_as_collective(name))
     for name in ("send", "recv"):
         probe.wrap_native(distributed.ProcessGroup, name, *as_phase(COMMUNICATION, _note_pipeline))
     # DDP's own, which wait in C++.
-    probe.wrap(distributed, "_broadcast_coalesced", *waiting)
+    probe.wrap(distributed, "_broadcast_coalesced", *_as_collective("DDP's broadcast"))
     probe.wrap(distributed, "_verify_params_across_processes", *waiting)
 
 
@@ -55,13 +61,13 @@ def _note_stream(args: Args, kwargs: Kwargs) -> bool:
     return True
 
 
-def _note_group(args: Args, kwargs: Kwargs) -> bool:
-    for monitor in monitors:
-        try:
-            monitor.log.group = args[0].group_name
-        except RuntimeError:  # one that was made by hand has no name
-            monitor.log.group = None
-    return _note_stream(args, kwargs)
+def _as_collective(name: str) -> tuple[Before, After]:
+    def note(args: Args, kwargs: Kwargs) -> bool:
+        with suppress(AttributeError, IndexError, RuntimeError):  # a group made by hand has no name
+            collectives.entered(acting_for(), args[0].group_name, name)
+        return _note_stream(args, kwargs)
+
+    return as_phase(COMMUNICATION, note)
 
 
 def _note_pipeline(args: Args, kwargs: Kwargs) -> bool:
@@ -80,10 +86,11 @@ def _functional(probe: Probe, module: Any) -> None:
 def _groups(probe: Probe, distributed: Any) -> None:
     def joining(args: Args, kwargs: Kwargs) -> bool:
         launcher.joins_group()
+        collectives.begin(local.thread)
         for monitor in monitors:
             monitor.trains()
             if monitor.finds_loops:
-                collectives.turn_recorder_on()
+                turn_recorder_on()
         return True
 
     def leaving(args: Args, kwargs: Kwargs) -> None:
@@ -91,6 +98,13 @@ def _groups(probe: Probe, distributed: Any) -> None:
         # process ends. So the failure is dated now, which keeps it the first.
         account.failing(sys.exc_info()[1])
         launcher.leaves_group()
+
+    enter, leave = as_phase(COMMUNICATION)
+
+    def made(thread: Any, result: Any) -> None:
+        leave(thread, result)
+        if result is not RAISED and isinstance(result[0], distributed.ProcessGroup):  # a member
+            collectives.joined(result[0].group_name)
 
     if distributed.is_available():
         c10d = distributed.distributed_c10d
@@ -102,4 +116,10 @@ def _groups(probe: Probe, distributed: Any) -> None:
             probe.replace(c10d, name, wrapper)
             probe.replace(distributed, name, wrapper)
         # Beneath `new_group`, which waits until all members have come.
-        probe.wrap(c10d, "_new_process_group_helper", *as_phase(COMMUNICATION))
+        probe.wrap(c10d, "_new_process_group_helper", enter, made)
+
+
+@declare("uneven inputs", "torch.distributed.algorithms.join")
+def _join(probe: Probe, module: Any) -> None:
+    """A rank that has run out matches its peers' collectives by other calls."""
+    probe.wrap(module, "Join.__enter__", lambda args, kwargs: collectives.begin(None))

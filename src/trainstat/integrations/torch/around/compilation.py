@@ -1,10 +1,11 @@
 """`torch.compile` at work. Dynamo's own callbacks would be dropped by `torch.compiler.reset`."""
 
+import sys
 from typing import Any
 
 from trainstat.fold.events import Progressed
 from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
-from trainstat.integrations.torch.patching.probes import acting_for, channels, declare
+from trainstat.integrations.torch.patching.probes import acting_for, channels, declare, monitors
 from trainstat.model.phases import COMPILE
 from trainstat.runtime import clock
 from trainstat.tracking.threads import Thread, local
@@ -25,6 +26,11 @@ def _dynamo(probe: Probe, module: Any) -> None:
             thread, inside = interrupted.pop()
             thread.inside = inside
             thread.leave(COMPILE, channels)
+        counts = getattr(
+            sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COMPILE_COUNTER", {}
+        )
+        for monitor in monitors:
+            monitor.log.recompiles = max([1, *counts.values()]) - 1
 
     probe.wrap(module, "CompilationCallbackHandler.run_start_callbacks", began)
     probe.wrap(module, "CompilationCallbackHandler.run_end_callbacks", ended)

@@ -1,6 +1,7 @@
 """The backward pass, and DDP's wait at its end."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from trainstat.integrations.torch.step import by_hand, forward, graphs, losses, 
 from trainstat.integrations.torch.step.usual_importlib_bootstrap import differentiating
 from trainstat.model.phases import BACKWARD, COMMUNICATION, COMPILE, FORWARD
 from trainstat.runtime import clock
+from trainstat.tracking.collectives import collectives
 from trainstat.tracking.threads import Thread, blame, local
 
 _ddp_is_used = False
+_reduces: list[str] = []  # the groups in which DDP will average the next pass's gradients
 
 
 @declare("backward passes", "torch")
@@ -42,6 +45,8 @@ def _engine(probe: Probe, _: object) -> None:
         if _ddp_is_used and accumulates and not _autograd_is_compiled():
             node = getattr(root, "grad_fn", None)
             hook = node and node.register_prehook(first)
+        while _reduces and accumulates:
+            collectives.entered(thread, _reduces.pop(), "DDP's all_reduce")
         inside, thread.inside = thread.inside, BACKWARD
         return thread, inside, hook, trains
 
@@ -139,3 +144,15 @@ def _ddp(probe: Probe, distributed: Any) -> None:
     if distributed.is_available():
         # DDP calls this before each forward pass. Once, it agrees on buckets with the other ranks.
         probe.wrap_native(distributed.Reducer, "_rebuild_buckets", *as_phase(COMMUNICATION, used))
+
+
+@declare("DDP's collectives", "torch.nn.parallel.distributed")
+def _ddp_collectives(probe: Probe, module: Any) -> None:
+    def called(args: Args, kwargs: Kwargs) -> None:
+        ddp = args[0]
+        if ddp.require_backward_grad_sync and torch.is_grad_enabled():
+            with suppress(AttributeError, RuntimeError):  # a group made by hand has no name
+                if (group := ddp.process_group.group_name) not in _reduces:
+                    _reduces.append(group)
+
+    probe.wrap(module, "DistributedDataParallel._post_forward", called)

@@ -10,7 +10,7 @@ import torch
 from trainstat.fold.events import NO_BATCH, Samples
 from trainstat.integrations.torch.patching.probe import Args, Kwargs
 from trainstat.runtime import process
-from trainstat.tracking.batch_size import BatchSize
+from trainstat.tracking.batch_size import BatchSize, shape_of
 from trainstat.tracking.threads import serials
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
@@ -76,11 +76,11 @@ def size_of(args: Args, kwargs: Kwargs) -> tuple[Any, Samples | None]:
         return shape, NO_BATCH if is_one else None
     try:
         rows = _SIZE.count(inputs)
+        ids: Any = getattr(kwargs.get("input_ids"), "shape", ())
+        return (ids, None) if ids[:1] == (rows,) else (shape_of(inputs, rows)[:2], rows)
     except Exception as error:  # noqa: BLE001 (the user's batch class)
         process.raise_if_from_signal_handler(error)
         return (), str(error)
-    ids: Any = getattr(kwargs.get("input_ids"), "shape", ())
-    return (ids, None) if ids[:1] == (rows,) else ((), rows)
 
 
 def _wrapped(module: Any) -> Any:
