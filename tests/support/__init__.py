@@ -49,7 +49,8 @@ def _own_ports():
     for first in range(10_000, 23_000, 200):
         if reservation := _bound(first):
             atexit.register(reservation.close)
-            yield from itertools.cycle(range(first + 1, first + 200))
+            ports = range(first + 1, first + 200)
+            yield from itertools.cycle(port for port in ports if port != 10_080)  # Chromium bars it
 
 
 _ports = _own_ports()
