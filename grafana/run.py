@@ -23,7 +23,6 @@ from queries import (
     once,
     ranks_with_phases,
     running,
-    shares,
     state,
     with_host,
 )
@@ -34,8 +33,13 @@ FORWARD = (
     " / (rate($training_forward_duration_seconds_count[]) > 0)"
 )
 # Summed first, since there are many. A second copy of every rank does not move a quantile.
-_BUCKETS = "sum by (name, le) (rate($$training_{}step_duration_seconds_bucket[]))"
-_SUMMED = f"{_BUCKETS.format('device_')} or on (name) {_BUCKETS.format('')}"
+# Ranks step together, so of a large run some are enough.
+_SOME_RANKS = 'rank=~"..?|.*00|.*[^0-9].*"'
+_BUCKETS = (
+    f"sum by (name, le) (rate($$training_{clock}step_duration_seconds_bucket{{{_SOME_RANKS}}}[]))"
+    for clock in ("device_", "")
+)
+_SUMMED = " or on (name) ".join(_BUCKETS)
 # A bound is "5.0" when scraped and "5" when pushed.
 _APART = f'label_replace({_SUMMED}, "bound", "$1", "le", "(.+)")'
 STEP_BUCKETS = f'sum by (name, le) (label_replace({_APART}, "le", "$1", "le", "(.+)[.]0"))'
@@ -49,7 +53,12 @@ PLACED_MEMORY = f"{newest('rank_info')} * on (run, rank) group_left () {MEMORY}"
 
 
 def average_share(phases):
-    return f"sum by (phase) ({shares(phases)}) / scalar({ranks_with_phases()} > 0)"
+    """Summed before the GPUs' and the hosts' are put together, which is far quicker."""
+    rate = f"rate($rank_{{}}_seconds_total{{{{{phases}}}}}[])".format
+    on_gpus = f'label_replace(sum by (phase) ({rate("device")}), "by", "gpu", "", "")'
+    has_gpu = 'count by (run, rank) ($$rank_device_seconds_total{phase=~"startup|backward"})'
+    on_hosts = f"sum by (phase) ({rate('phase')} unless on (run, rank) {has_gpu})"
+    return f"sum by (phase) ({on_gpus} or {on_hosts}) / scalar({ranks_with_phases()} > 0)"
 
 
 def at_endings(metric):
@@ -252,7 +261,8 @@ BOARD = board(
         "Steps, data wait and other scalars",
         graph(
             "Step time",
-            "Data wait included. The 99th percentile is estimated from histogram buckets.",
+            "Data wait included. The 99th percentile is estimated from histogram buckets, of ranks"
+            " 0 to 99 and every hundredth after.",
             "s",
             {
                 "{{name}} mean": f"avg by (name) ({STEP_TIME})",
