@@ -23,6 +23,7 @@ from benchmarks.harness import (
 from tests.support import free_port, get, wait_for
 from tests.support.jobs import on_demand_server
 from tests.support.scrape import scrape
+from trainstat import catalog
 from trainstat.outputs.fact_series import OwnFacts
 from trainstat.outputs.reporter import Reporter
 from trainstat.registry import store_of
@@ -42,7 +43,8 @@ def their_node(port: int, folder: str) -> None:
     for rank in range(RANKS):
         values.ValueClass = values.MultiProcessValue(lambda rank=rank: rank)
         reporter = Reporter(store_of(typical_rank(trainstat.Registry())), "bench", str(rank))
-        for metric, labels, value in OwnFacts().series(reporter.snapshot()):
+        once_started = catalog.CORE_WAIT, {"run": "bench", "rank": str(rank)}, 0.0
+        for metric, labels, value in (*OwnFacts().series(reporter.snapshot()), once_started):
             common = {"labelnames": labels, "registry": None}
             if metric.kind == "counter":
                 client.Counter(metric.name, metric.help, **common).labels(**labels).inc(value)
