@@ -1,16 +1,14 @@
 import logging
 import os
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import click
 
 from trainstat.cli.options import as_variables, endpoint_options, run_option, usage_errors
+from trainstat.launch.wishes import Wishes
 from trainstat.model.finding import Cause
 from trainstat.runtime import config, roster
-
-if TYPE_CHECKING:
-    from trainstat.launch.overseer import Wishes
 
 _STOP_AFTER = 15.0
 
@@ -86,7 +84,6 @@ def run(
     if os.name != "posix":
         raise click.ClickException("`run` needs Linux or macOS")
     from trainstat.launch import child, instrumenting
-    from trainstat.launch.overseer import Wishes
 
     child.fill_standard_streams()
     logging.getLogger("trainstat").setLevel(logging.WARNING)  # no start-up line
@@ -128,7 +125,7 @@ def _run(
     run: str | None,
     offset: int,
     settings: dict[str, Any],
-    wishes: "Wishes",
+    wishes: Wishes,
 ) -> int:
     from trainstat.launch import child
     from trainstat.launch.overseer import Overseer

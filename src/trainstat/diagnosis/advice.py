@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from statistics import fmean, median
 
+from trainstat.diagnosis.hang import DONE_ALONE
 from trainstat.diagnosis.job import Job
 from trainstat.model.facts import Costs, Facts
 from trainstat.model.finding import Advice, Finding
-from trainstat.model.phases import CHECKPOINT, COMMUNICATION, COMPILE, DATA, EVALUATION
+from trainstat.model.phases import CHECKPOINT, COMMUNICATION, COMPILE, DATA
 
 LEAST_SHARE = 0.05
 _LEAST_SECONDS = 20.0  # of training
@@ -89,4 +90,4 @@ def _stages(ranks: _Ranks) -> Iterator[_Found]:
 
 
 def _set_aside(costs: Costs) -> float:
-    return sum(costs.phases.get(phase, 0.0) for phase in (CHECKPOINT, COMPILE, EVALUATION))
+    return sum(costs.phases.get(phase, 0.0) for phase in DONE_ALONE)

@@ -43,6 +43,11 @@ class Job:
         recent = any(r.how.state == "died" or self.now - r.ended < _LAST_SECONDS for r in ended)
         return recent or not self.running
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether it is not ending, and every running rank reports."""
+        return not self.is_ending and len(self.reporting) == len(self.running)
+
     def is_everyone(self, ranks: Iterable[Facts]) -> bool:
         known = set(ranks)
         return len(known) > 1 and known >= set(self.running or self.ranks)

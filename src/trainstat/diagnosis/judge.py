@@ -21,7 +21,7 @@ def judge(job: Job) -> list[Finding]:
     """The gravest first."""
     halted = [*crash.find(job), *hang.find(job), *silent.find(job)]
     findings = [*halted, *nonfinite.find(job), *no_updates.find(job)]
-    if halted or job.is_ending or len(job.reporting) < len(job.running):
+    if halted or not job.is_intact:
         return findings  # the rest compare live ranks
     stragglers = [*straggler.find(job)]
     slow_loaders = {rank for each in stragglers if each.phase == "data" for rank in each.ranks}

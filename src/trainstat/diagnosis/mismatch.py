@@ -23,8 +23,10 @@ _Side = tuple[list[Facts], str, Call]  # ranks, a group, and what they have ente
 
 def explain(job: Job, waits: dict[Facts, Stall]) -> Finding | None:
     """`waits` has every rank that is left."""
+    if not job.is_whole:
+        return None
     sides = next(_in_one_group([*waits]), None) or next(_across_groups([*waits]), None)
-    if sides is None or not job.is_whole:
+    if sides is None:
         return None
     few, many = sorted(sides, key=lambda side: len(side[0]))
     seconds = words.duration(min(stall.seconds for stall in waits.values()))
@@ -58,9 +60,8 @@ def _across_groups(ranks: list[Facts]) -> Iterator[Sequence[_Side]]:
     """A rank has entered a collective, and another has gone on to a later one without it."""
     kinds: defaultdict[tuple[object, ...], list[Facts]] = defaultdict(list)
     for rank in ranks:
-        kinds[tuple((group, _count(calls)) for group, calls in rank.collectives.items())].append(
-            rank
-        )
+        counts = tuple((group, _count(calls)) for group, calls in rank.collectives.items())
+        kinds[counts].append(rank)
     for these, those in permutations([*kinds.values()][:_MAX_KINDS], 2):
         ours, theirs = these[0].collectives, those[0].collectives
         shared = [group for group in ours if group in theirs]

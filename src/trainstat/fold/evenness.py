@@ -9,11 +9,18 @@ BLOCK = 24  # updates
 
 class Evenness(Struct):
     latest: Updates | None = None  # the latest whole block
+    largest: int = 0  # input of the forward passes since the latest backward pass
     size: int = 0  # of the model's inputs since the latest update
     sizes: list[int] = []
     waits: list[float] = []
     began: float | None = None  # the open block
     waited: float = 0.0  # in all, up to the latest update
+
+    def forward(self, size: int) -> None:
+        self.largest = max(self.largest, size)
+
+    def backward(self) -> None:
+        self.size, self.largest = self.size + self.largest, 0
 
     def updated(self, now: float, waited: float) -> None:
         if self.began is None:

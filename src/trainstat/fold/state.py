@@ -47,7 +47,6 @@ class State(Struct):
     evenness: Evenness = field(default_factory=Evenness)
     drawn: e.Epoch | None = None  # that of the latest batch
     trained_on: e.Epoch | None = None  # that of the latest before a backward pass
-    input_size: int = 0  # the largest of the forward passes since the latest backward pass
 
     @classmethod
     def at_birth(cls, born: float) -> "State":
@@ -174,7 +173,7 @@ class State(Struct):
         if lane is self.timeline.trainer:
             self.timing.returned(timed=event.timed)
         if type(event.rows) is int:
-            self.input_size = max(self.input_size, event.rows * (event.length or 1))
+            self.evenness.forward(event.rows * (event.length or 1))
         if event.rows is not None and (finder := self.finders.get(lane.thread)):
             finder.returned(event)
 
@@ -183,7 +182,7 @@ class State(Struct):
         if self.feeder not in (0, lane.thread):
             self.books.leave_to_program(TRAIN)
         self.feeder, self.trained_on = 0, self.drawn
-        self.evenness.size, self.input_size = self.evenness.size + self.input_size, 0
+        self.evenness.backward()
         if finder := self._finder(lane):
             finder.backward(event.time, in_optimizer=OPTIMIZER in lane.stack)
         if (event.loss is not None or event.ticket) and self._shows_values():

@@ -12,7 +12,6 @@ from trainstat.runtime import procfs, roster
 
 _KILL_SECONDS = 10.0  # a process can be stuck in a driver
 _LOOK_SECONDS = 0.2
-_PARENT = 1  # in `procfs.stat`
 _SERVER = b"trainstat.node.daemon"  # which other jobs use too
 
 
@@ -70,7 +69,7 @@ def _processes() -> Iterator[tuple[Process, int]]:
     for name in os.listdir("/proc") if os.path.isdir("/proc/self") else ():
         with suppress(OSError, ValueError):
             if (fields := procfs.stat(int(name)))[procfs.STATE] != b"Z":
-                yield procfs.identify(int(name)), int(fields[_PARENT])
+                yield procfs.identify(int(name)), int(fields[procfs.PARENT])
 
 
 def _is_server(process: Process) -> bool:

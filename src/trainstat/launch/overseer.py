@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from trainstat.cluster.record import STALE_SECONDS, Recorder
@@ -19,6 +18,7 @@ from trainstat.launch.observer import Observer
 from trainstat.launch.printer import Printer
 from trainstat.launch.stopper import STATUS, Stopper
 from trainstat.launch.whole_job import Attempt
+from trainstat.launch.wishes import Wishes
 from trainstat.model.status import Run
 from trainstat.runtime.config import Endpoint
 from trainstat.runtime.roster import Roster
@@ -28,16 +28,6 @@ _TICK_SECONDS = 1.0
 _JUDGE_SECONDS = 1.9  # while something is amiss
 _OTHERS_SECONDS = 6.0  # for the other machines to end
 _FILES_SECONDS = 2.0  # more, for the file system
-
-
-class Wishes(Struct, frozen=True):
-    summary_file: str | None
-    record: str | None
-    quiet: bool
-    on_finding: str | None
-    stop_on: frozenset[str]
-    stop_after: float
-    environment: dict[str, str]  # as `run` was given it
 
 
 class Overseer:

@@ -27,9 +27,7 @@ class Attempt(Struct, frozen=True):
     def is_steady(self) -> bool:
         """Whether it runs on with all of its ranks, so that the judge looks for every cause."""
         halts = any(finding.cause in HALTING for finding in self.whole.findings)
-        return not (halts or self.job.is_ending) and len(self.job.reporting) == len(
-            self.job.running
-        )
+        return self.job.is_intact and not halts
 
 
 def judge(own: Report, others: list[Answer]) -> tuple[list[Attempt], list[Run]]:

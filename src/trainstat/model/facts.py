@@ -82,9 +82,7 @@ class Costs(Struct, frozen=True, omit_defaults=True):
     seconds: float
     phases: dict[str, float]
     saves: int = 0  # how often it was seen to save
-    compiles: int = (
-        0  # how often it was seen to compile, if it compiles one function again and again
-    )
+    compiles: int = 0  # likewise, but 0 unless one function is compiled again and again
     workers: int | None = None  # of its loader
     pauses: float = 0.0  # of Python's collector
     long_pauses: float = 0.0  # at most so much of that was in pauses of over 10 ms

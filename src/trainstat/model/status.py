@@ -178,7 +178,7 @@ class Spent(Struct, frozen=True):
     stalls: float
     checkpoints: float
     data_wait: float
-    saved: float | None  # the share of `useful` up to the latest checkpoint, if one was seen
+    saved_share: float | None  # of `useful` up to the latest checkpoint, if one was seen
 
 
 class Goodput(Struct, frozen=True):

@@ -27,7 +27,7 @@ def waits_only_for_us() -> bool:
     """Whether our parent is blocked in `wait`, and has no other child."""
     try:
         # Not `os.getppid`: a PID namespace may have kept the /proc, and the ids, of its host.
-        parent = int(procfs.stat("self")[1])
+        parent = int(procfs.stat("self")[procfs.PARENT])
         tasks = [*Path(f"/proc/{parent}/task").iterdir()]
         if not any((task / "wchan").read_text() == "do_wait" for task in tasks):
             return False

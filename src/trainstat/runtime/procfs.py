@@ -5,7 +5,7 @@ import os
 from trainstat.model.identity import Process
 
 # Positions in the list that `stat` returns: three less than the field numbers in proc(5).
-STATE, CPU_TICKS, STARTED, EXIT_CODE = 0, slice(11, 15), 19, 49
+STATE, PARENT, CPU_TICKS, STARTED, EXIT_CODE = 0, 1, slice(11, 15), 19, 49
 
 
 def read(path: str) -> bytes:

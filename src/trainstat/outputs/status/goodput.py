@@ -47,7 +47,7 @@ def of_rank(trail: Trail, findings: tuple[Finding, ...]) -> Spent | None:
         stalls=trail.stalled_seconds + trail.idle * stands,
         checkpoints=phases.get("checkpoint", 0.0),
         data_wait=waited,
-        saved=None if saved is None else min(saved / moving, 1.0),
+        saved_share=None if saved is None else min(saved / moving, 1.0),
     )
 
 
@@ -64,8 +64,8 @@ def worst(parts: Iterable[Spent | None]) -> Spent | None:
     """The others' steps include their wait for that rank. Any rank's checkpoint is the run's."""
     known = [part for part in parts if part]
     lowest = min(known, key=lambda part: (share(part) is None, share(part) or 0), default=None)
-    saves = [part.saved for part in known if part.saved is not None]
-    return lowest and replace(lowest, saved=max(saves, default=None))
+    saves = [part.saved_share for part in known if part.saved_share is not None]
+    return lowest and replace(lowest, saved_share=max(saves, default=None))
 
 
 def share(spent: Spent | None) -> float | None:
@@ -76,7 +76,7 @@ def over_attempts(attempts: list[Run], now: float) -> Goodput | None:
     """The earliest first. Each is taken to resume from the latest checkpoint before it."""
     if not any(share(run.spent) for run in attempts):
         return None
-    saves = any(run.spent and run.spent.saved is not None for run in attempts)
+    saves = any(run.spent and run.spent.saved_share is not None for run in attempts)
     seconds, ended = defaultdict[str, float](float), 0.0
     for run in attempts:
         began = run.started
@@ -98,7 +98,7 @@ def _split(run: Run, start: float, end: float, *, repeats: bool) -> dict[str, fl
     spent, left, parts = run.spent, end - start, {}
     if spent is None:
         return {"other": left}
-    repeated = spent.useful * (1 - (spent.saved or 0.0)) * repeats
+    repeated = spent.useful * (1 - (spent.saved_share or 0.0)) * repeats
     wanted = {"useful": spent.useful - repeated}
     wanted |= {"repeated_steps": repeated} if repeats else {}
     wanted |= {"checkpoints": spent.checkpoints, "data_wait": spent.data_wait}
