@@ -84,7 +84,8 @@ def test_a_usual_step_that_raises_leaves_no_phase_open(parts, failing, warnings)
     Monitor.of(DEFAULT).find_loops()
     parts.spend, model = spend, parts.model()
     optimizer, batches = parts.optimizer(model), iter(DataLoader(Rows(range(8))))
-    for number in range(8):  # noqa: B007
+    for number in range(8):
+        assert local.thread.is_usual or number != 5
         try:
             model(*next(batches)).sum().backward()
             optimizer.step()
@@ -94,7 +95,7 @@ def test_a_usual_step_that_raises_leaves_no_phase_open(parts, failing, warnings)
     names = ["data", "forward", "backward", "optimizer"]
     expected = {p: SECONDS[p] * (7 + (names.index(p) < names.index(failing))) for p in names}
     assert (phases(), blamed, warnings()) == (expected | {"other": SECONDS["other"]}, failing, [])
-    assert (local.thread.slot, local.thread.is_usual) == (0, True)
+    assert local.thread.slot == 0
 
 
 def test_a_step_loop_gets_its_data_wait_from_the_probes(parts):

@@ -96,7 +96,7 @@ class Monitor:
         model = models.Model.of(module)
         model.on_call = on_call or model.on_call
         for each in [*models.known.values()]:
-            each.is_usual = False
+            each.seen.clear()
         models.watched.add(model.serial)
         weakref.finalize(model.module(), models.watched.discard, model.serial)
         if self.log.admits(name):

@@ -79,7 +79,6 @@ class Counter:
         self._wary, self._traces, self._next_check = 0, True, math.inf
         self._next_look = clock.monotonic() + _LOOK_SECONDS
         self._trained: dict[int, Model] = {}  # the latest that were called in training mode
-        self._outlines: dict[int, object] = {}  # what the short way would see of a model's call
         self._previous = 0  # a hash of the latest backward pass's signature
         self.watch.reset()
         thread.key, thread.flops, thread.is_usual = 0, {}, False
@@ -90,7 +89,6 @@ class Counter:
         training = not model.has_weights or getattr(model.module(), "training", True)
         trains = model.has_weights and training and grad
         if not (trains or self.thread.key) and self._is_evaluating():
-            model.key = 0
             model.is_usual &= not grad and [*self._trained.values()] == [model]
             self.watch.close()
             return
@@ -100,7 +98,6 @@ class Counter:
         settings = self._settings(model, values) if model.has_weights else ()
         signature = signature_of((owner, grad, training, settings), values)
         self.call = self.began(signature, owner, training=training, is_new=model.is_new)
-        model.is_usual &= len(values) == 1  # the short way looks at no other
         self.watch.in_call = True
         if not self.call.is_usual:
             self.watch.update()
@@ -113,16 +110,11 @@ class Counter:
         self.call, self.watch.in_call = None, False
         if not call.is_usual:
             self.watch.update()
-        old_key, model.key = model.key, self.ended(call, failed=failed)
+        model.key = self.ended(call, failed=failed)
         if failed or not (model.key and call.training):
             model.is_usual = False
         elif model.has_weights and model.serial not in self._trained:
             self._trained = dict([*self._trained.items()][-7:]) | {model.serial: model}
-        if model.is_usual:
-            outline = model.shape, model.arguments, model.grad
-            if self._outlines.get(model.serial) == outline and old_key not in (0, model.key):
-                self._be_wary(_WARY_PASSES)
-            self._outlines[model.serial] = outline
 
     def began(
         self, signature: Signature, owner: Hashable, *, training: bool = True, is_new: bool = False
@@ -167,6 +159,8 @@ class Counter:
         if trains and not is_whole and thread.key in thread.flops:
             watch.close()
             return None, []
+        if trains and not is_whole:  # known calls, but never yet together
+            self.nearly_missed()
         if not (trains and thread.key):  # the short way knows nothing of such a pass
             self._be_wary(2)
         if not watch.in_call:
@@ -243,12 +237,13 @@ class Counter:
     def check(self) -> None:
         self._doubt, self._traces, self.thread.is_usual = self._doubt or 1, True, False
 
+    def nearly_missed(self) -> None:
+        self._be_wary(_WARY_PASSES)
+
     def stop(self, why: str) -> str:
         """A total with a pass left out would be wrong for good, so there is no need to go on."""
         self.why_stopped, self.thread.is_usual = why, False
         self.thread.key, self.thread.flops = 0, {0: why}
-        for model in self._trained.values():
-            model.key = 0
         self.watch.reset()
         return why
 
@@ -307,10 +302,9 @@ class Counter:
         """It knows a pass by its calls alone."""
         passes = self.thread.flops
         if isinstance(old := passes.get(calls), int) and _differ(old, flops):
-            self._be_wary(_WARY_PASSES)
+            self.nearly_missed()
         if len(passes) >= MAX_SIGNATURES:
             passes.clear()
-            self._outlines.clear()
         passes[calls] = flops
 
     def _be_wary(self, passes: int) -> None:

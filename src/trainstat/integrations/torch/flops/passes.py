@@ -58,6 +58,7 @@ def _counting(action: Callable[..., Any]) -> Callable[..., Any]:
 module_ended = _counting(Counter.module_ended)
 backward_began = _counting(Counter.backward_began)
 pass_ended = _counting(Counter.pass_ended)
+nearly_missed = _counting(Counter.nearly_missed)
 _poll, _check = _counting(Counter.poll), _counting(Counter.check)
 
 

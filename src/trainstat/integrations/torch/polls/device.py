@@ -10,6 +10,7 @@ import torch
 
 from trainstat import catalog
 from trainstat.fold.events import DeviceLost, Event, Got, Left, Reached
+from trainstat.integrations.torch.patching.dynamo import never_compiled
 from trainstat.integrations.torch.patching.probes import monitors, record
 from trainstat.model.phases import DATA
 from trainstat.model.values import Labelled
@@ -45,7 +46,7 @@ class Follower:
                 for event in filter(None, (self._passed, *(event for event, _ in self._marks))):
                     cuda_events.give_back(old.device, event)
                 self._let_go()
-                self.stream, self._thread, thread.mark = stream, thread, self.mark
+                self.stream, self._thread, thread.mark = stream, thread, never_compiled(self.mark)
             self.read()
         self.stream = stream
 
@@ -110,7 +111,7 @@ class Follower:
 
     def _let_go(self) -> None:
         if self._thread:
-            self._thread.mark = None
+            self._thread.mark, self._thread.is_usual = None, False
         self._thread, self._passed, self._marks = None, None, deque()
 
 

@@ -114,7 +114,8 @@ def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -
             monitor.trains()
     if isinstance(root, Tensor) and thread.learns:
         _runs_on(thread, None if root.device.type == "cpu" else root.device)
-    is_usual = thread.learns and not thread.device and thread.microbatches == 1
+    is_timed = thread.mark is not None or not thread.device
+    is_usual = thread.learns and is_timed and thread.microbatches == 1
     probes.allow_usual_steps(thread, allowed=is_usual)
     if (accumulates or for_weights) and thread.microbatches == 1:
         learns(thread, losses.of(thread, roots) if accumulates or not keeps_graph else None)

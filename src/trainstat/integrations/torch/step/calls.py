@@ -1,4 +1,4 @@
-"""`Module.__call__`: the short way for a call that is like the one before, or else `forward`."""
+"""`Module.__call__`: the short way for a call of a form that it has seen, or else `forward`."""
 
 import functools
 import sys
@@ -9,11 +9,12 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
-from trainstat.fold.events import Called, Returned
-from trainstat.integrations.torch.patching.dynamo import skip_frame
+from trainstat.fold.events import Called, Event, Returned
+from trainstat.integrations.torch.patching.dynamo import never_compiled, skip_frame
 from trainstat.integrations.torch.patching.like_importlib_bootstrap import call_module
 from trainstat.integrations.torch.patching.probe import RAISED, Probe
 from trainstat.integrations.torch.patching.probes import declare
+from trainstat.integrations.torch.step import forms
 from trainstat.integrations.torch.step.forward import began, ended
 from trainstat.integrations.torch.step.models import known
 from trainstat.model.phases import FORWARD
@@ -31,7 +32,7 @@ def _modules(probe: Probe, _: object) -> None:
     names = getattr(getattr(original, "__code__", None), "co_names", None)
     only_chooses = names == ("_compiled_call_impl", "_call_impl")
     measured = probe.wrapper(skip_frame(call_module) if only_chooses else original, began, ended)
-    finish = probe.guarded(ended)
+    finish, form_of = probe.guarded(ended), never_compiled(forms.form_of)
 
     # Runs for every layer. It stands in for the original's frame, and so adds none to the stack.
     @functools.wraps(original)
@@ -43,30 +44,42 @@ def _modules(probe: Probe, _: object) -> None:
             return measured(self, *args, **kwargs)
         if thread.inside:
             return self._call_impl(*args, **kwargs)
-        if not (
-            (thread.is_usual and not thread.slot and not kwargs)
-            and ((model := known.get(id(self))) and model.is_usual)
-            and (len(args) == model.arguments and type(first := args[0]) is Tensor)
-            and not (first.is_nested or first.is_meta or _get_tracing_state())
-            and not (_len_torch_dispatch_stack() or _are_functorch_transforms_active())
-            and ((shape := first.shape) == model.shape and is_grad_enabled() is model.grad)
-        ):
+        model = thread.is_usual and not thread.slot and known.get(id(self))
+        if not (model and model.seen):
             return measured(self, *args, **kwargs)
-        token, log, serial = (thread, model, shape, None), thread.log, thread.serial
+        grad, training = is_grad_enabled(), getattr(model.module(), "training", False)
+        if kwargs or len(args) != 1 or type(only := args[0]) is not Tensor:
+            seen = model.seen.get(form_of(training, args, kwargs))
+        elif not (  # `form_of`, without its frame
+            (only.is_meta or only.is_nested or _len_torch_dispatch_stack())
+            or (_get_tracing_state() or _are_functorch_transforms_active())
+        ):
+            seen = model.seen.get((grad, training, only.shape))
+        else:
+            seen = None
+        if seen is None:
+            return measured(self, *args, **kwargs)
+        token, log, serial = (thread, model, seen.shape, seen.rows, None), thread.log, thread.serial
         try:
             thread.inside, thread.call, thread.slot = FORWARD, token, _SLOT
-            thread.key += model.key
-            if thread.trained is None and model.grad and model.has_weights:
+            thread.key += seen.key
+            model.tokens = seen.tokens
+            if thread.trained is None and grad and model.has_weights:
                 thread.trained = model
-            training = getattr(model.module(), "training", False)
             thread.word[_SLOT] = now = clock.monotonic()
-            log.append(Called(now, serial, model.serial, model.grad, training, model.has_weights))
+            event: Event = Called(now, serial, model.serial, grad, training, model.has_weights)
+            if mark := thread.mark:
+                mark(event)
+            log.append(event)
             result = self._call_impl(*args, **kwargs)
             now = clock.monotonic()
             is_due = now >= thread.next_poll or len(log) >= MAX_EVENTS
-            if thread.call is token and not (is_due or thread.open):
+            if thread.call is token and thread.is_usual and not (is_due or thread.open):
                 thread.word[0] = now
-                log.append(Returned(now, serial, shape[0], shape[1], True, model.tokens))
+                event = Returned(now, serial, seen.rows, seen.length, True, seen.tokens)
+                if mark:
+                    mark(event)
+                log.append(event)
                 thread.inside, thread.call, thread.slot = None, None, 0
                 return result
         except BaseException:

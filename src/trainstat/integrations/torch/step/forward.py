@@ -1,5 +1,6 @@
 """The forward pass: the outermost call of any module."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,13 +12,15 @@ from trainstat.integrations.torch.patching import probes
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs
 from trainstat.integrations.torch.patching.probes import channels
 from trainstat.integrations.torch.step import models, optimizer
+from trainstat.integrations.torch.step.forms import MAX_FORMS, Seen, form_of
 from trainstat.integrations.torch.step.models import Model, known, watched
 from trainstat.model.phases import FORWARD
 from trainstat.runtime import clock
 from trainstat.tracking.threads import Thread, blame, local
 
-# An open call: its input's shape, and its samples if they are not one of those dimensions.
-Call = tuple[Thread, Model, Any, Samples | None]
+# An open call: its input's shape, its samples if they are not one of those dimensions, and its form
+# if it is to be remembered.
+Call = tuple[Thread, Model, Any, Samples | None, Hashable]
 
 
 def began(args: Args, kwargs: Kwargs) -> Call | None:
@@ -40,7 +43,7 @@ def began(args: Args, kwargs: Kwargs) -> Call | None:
 
 
 def ended(call: Call, result: object) -> None:
-    thread, model, shape, rows = call
+    thread, model, shape, rows, form = call
     if thread.call is call:
         thread.inside, thread.call, thread.curious, model.is_new = None, None, False, False
         passes.module_ended(model, failed=result is RAISED)
@@ -54,8 +57,12 @@ def ended(call: Call, result: object) -> None:
         return  # it has turned out to be a trainer
     # On a device that is not followed, the host might time only the launch of the kernels.
     is_timed = bool(thread.mark) or (thread.device is None if thread.learns else _is_on_host(model))
-    facts = rows, shape[1] if len(shape) > 1 else 0, is_timed and result is not RAISED
+    length = shape[1] if len(shape) > 1 else 0
     tokens = None if rows is None or model.ids.is_table else model.tokens
+    model.is_usual &= not model.ids.wary
+    if form or not model.is_usual:
+        _remember(model, form, Seen(model.key, shape, rows, length, tokens))
+    facts = rows, length, is_timed and result is not RAISED
     thread.end(Returned(now := clock.monotonic(), thread.serial, *facts, tokens), channels)
     if result is RAISED:
         blame(FORWARD)
@@ -63,11 +70,23 @@ def ended(call: Call, result: object) -> None:
         thread.poll(now)
 
 
+def _remember(model: Model, form: Hashable, seen: Seen) -> None:
+    old = model.seen.get(form)
+    has_changed = old is not None and old.key != seen.key
+    if has_changed or not model.is_usual or len(model.seen) >= MAX_FORMS:
+        model.seen.clear()
+    if model.is_usual:
+        model.seen[form] = seen
+        if has_changed and old and old.key:
+            passes.nearly_missed()
+
+
 def found_trainer(thread: Thread) -> None:
     """A backward pass begins within a module's call, so the forward pass was one within it."""
     model = thread.call[1]
     ended(thread.call, RAISED)
-    model.is_trainer, model.is_usual = True, False
+    model.is_trainer = True
+    model.seen.clear()
     if inner := model.first_inner:
         now, (model, shape, rows) = clock.monotonic(), inner
         probes.record(
@@ -90,10 +109,11 @@ def _look_closely(thread: Thread, module: Any, args: Args, kwargs: Kwargs) -> Ca
         model.on_call(model.module(), args, kwargs)
     shape, rows = models.size_of(args, kwargs) if model.has_weights else ((), None)
     model.tokens = models.tokens_of(model, args, kwargs)
-    model.shape, model.arguments, model.grad = shape, len(args), is_grad_enabled()
-    is_plain = rows is None and model.axis == 0 and len(shape) > 1 and not kwargs
-    model.is_usual, model.layer_shape = is_plain and not model.on_call, ()
-    return thread, model, shape, rows
+    training = getattr(model.module(), "training", False)
+    form = form_of(training, args, kwargs)
+    model.is_usual = thread.learns and thread.microbatches == 1 and not model.on_call
+    model.key, model.layer_shape = 0, ()
+    return thread, model, shape, rows, form
 
 
 def _began_within(thread: Thread, args: Args, kwargs: Kwargs) -> Call | None:
@@ -120,7 +140,7 @@ def _began_within(thread: Thread, args: Args, kwargs: Kwargs) -> Call | None:
         clock.monotonic(), thread.serial, model.serial, is_grad_enabled(), outermost=False
     )
     thread.begin(FORWARD, call, channels)
-    return thread, model, (), None
+    return thread, model, (), None, None
 
 
 def _is_on_host(model: Model) -> bool:

@@ -63,10 +63,9 @@ class Ids:
             )
             self._unnamed = None if has_offsets else found.shape
             self._columns = found.shape[1:]
-        self.is_table &= found.shape[1:] == self._columns
         self._note_repeat(found)
-        if not (args and found is args[0]):  # the short way sees the shape of no other
-            self.wary = _WARY_CALLS
+        if self.is_table and found.shape[1:] != self._columns:
+            self.is_table, self.wary = False, _WARY_CALLS  # so that earlier forms get their tokens
         if found.ndim != 2 or not is_step:
             return found.numel()
         if self.unused_columns == -1:

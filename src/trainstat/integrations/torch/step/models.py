@@ -1,7 +1,7 @@
 """What is known of each module that the program calls, and of the batch in its input."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from trainstat.fold.events import NO_BATCH, Samples
 from trainstat.integrations.torch.patching.probe import Args, Kwargs
+from trainstat.integrations.torch.step.forms import Seen
 from trainstat.integrations.torch.step.ids import Ids
 from trainstat.runtime import process
 from trainstat.tracking.batch_size import BatchSize, shape_of
@@ -25,7 +26,7 @@ class Model:
     __slots__ = (
         *("serial", "module", "is_usual", "has_weights", "is_on_cpu", "axis", "is_new", "is_open"),
         *("is_trainer", "on_call", "layer_shape", "first_inner", "_references"),
-        *("shape", "arguments", "grad", "tokens", "key", "ids", "settings"),
+        *("seen", "tokens", "key", "ids", "settings"),
     )
 
     def __init__(self, module: Any) -> None:
@@ -35,11 +36,9 @@ class Model:
         self.has_weights, self.is_on_cpu = weight is not None, weight is None or weight.is_cpu
         # The dimension of its input that has the samples; None until a call has shown it.
         self.axis: int | None = None if any(map(is_time_major, module.modules())) else 0
-        self.is_usual = False  # a call has shown that the next ones need no close look
-        # Of the latest call that had one: its input's shape, the number of its arguments, its grad
-        # mode, its tokens, and a number that tells its FLOPs from those of other calls.
-        self.shape: Any = ()
-        self.arguments, self.grad = 0, False
+        self.seen: dict[Hashable, Seen] = {}  # the forms of call that need no close look
+        # Of the latest call that had one: whether it may join those, its tokens and its key.
+        self.is_usual = False
         self.tokens: int | None = None
         self.key = 0
         self.settings: dict[int, set[object]] = {}  # the plain values of each argument, so far
@@ -67,7 +66,6 @@ class Model:
 
     def rows(self, shape: Any) -> Samples:
         """A layer with `batch_first=False` has the samples second, but its model need not."""
-        self.is_usual &= not self.ids.wary
         layer = shape if is_time_major(self.module()) else self.layer_shape
         if self.axis is None and len(layer) == 3 and layer[1] in shape[:2]:
             self.axis = None if shape[:1] == shape[1:2] else shape.index(layer[1])

@@ -77,7 +77,10 @@ def _steps(probe: Probe, module: Any) -> None:
         if thread.is_usual and not (thread.slot or _len_torch_dispatch_stack()):
             thread.stepping, thread.slot = 1, _SLOT
             thread.word[_SLOT] = now = clock.monotonic()
-            thread.log.append(Entered(now, thread.serial, OPTIMIZER))
+            entered = Entered(now, thread.serial, OPTIMIZER)
+            if mark := thread.mark:
+                mark(entered)
+            thread.log.append(entered)
         else:
             before_closely(optimizer)
 
@@ -93,7 +96,10 @@ def _steps(probe: Probe, module: Any) -> None:
             and type(rate := groups[0].get("lr")) is float
         ):
             thread.word[0] = now = clock.monotonic()
-            thread.log.append(Updated(now, thread.serial, thread.optimizer[1], rate))
+            updated = Updated(now, thread.serial, thread.optimizer[1], rate)
+            if mark := thread.mark:
+                mark(updated)
+            thread.log.append(updated)
             thread.stepping, thread.slot, thread.has_stepped = 0, 0, True
         else:
             after_closely(optimizer)

@@ -37,7 +37,10 @@ def drawing(original: Any, closely: Any, finish: After) -> Callable[..., Any]:
         try:
             thread.inside, thread.slot = DATA, _DATA
             thread.word[_DATA] = now = clock.monotonic()
-            log.append(Asked(now, thread.serial, epoch))
+            asked = Asked(now, thread.serial, epoch)
+            if mark := thread.mark:
+                mark(asked)
+            log.append(asked)
             batch = original(self)
             first: Any = batch[0] if type(batch) is list and batch else None
             is_plain = type(first) is Tensor and not (thread.open or first.is_nested)
