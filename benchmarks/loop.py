@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
 
 
-def steps(width, wait=0.0, style="plain", how=None):
+def steps(width, wait=0.0, is_varied=False, how=None):
     torch.manual_seed(0)
     layers = [nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(4)]
     model = nn.Sequential(*layers, nn.Linear(width, 1)).to(DEVICE)
@@ -37,16 +37,16 @@ def steps(width, wait=0.0, style="plain", how=None):
     criterion = nn.MSELoss()
     while True:
         for number, (x, y) in enumerate(loader):
-            if style == "changing":  # so that no step is like the one before
+            if is_varied:  # so that no step is like the one before
                 x, y = x[number % 2 :], y[number % 2 :]
             if DEVICE != "cpu":
                 x, y = x.to(DEVICE, non_blocking=True), y.to(DEVICE, non_blocking=True)
             with traceml.trace_step(model) if traced else nullcontext():
                 optimizer.zero_grad()
-                if style == "plain":
-                    nn.functional.mse_loss(model(x), y).backward()
-                else:
+                if is_varied:
                     criterion(model(input=x), y).backward()
+                else:
+                    nn.functional.mse_loss(model(x), y).backward()
                 optimizer.step()
             if wait:
                 time.sleep(wait)

@@ -193,7 +193,7 @@ def rows(folder: Path) -> Iterator[Row]:
                 short = partial(one_round, pairs[kind], (width,), *TURNS, in_lulls=True)
                 rounds[kind].append(over_models(short))
             rounds["long"].append(one_round(pairs["run"], (width, 0.092), 1, 30))
-            rounds["keyword"].append(
+            rounds["varied"].append(
                 one_round(pairs["run"], (width, 0, True), *TURNS, in_lulls=True)
             )
     for work, name, kind, target in (
@@ -202,7 +202,7 @@ def rows(folder: Path) -> Iterator[Row]:
         ("Under `trainstat run` with a wait of 92 ms, as for a GPU", "long", "run", 0.0025),
     ):
         yield overhead(work, rounds[name], kind, target)
-    work = "The short step with a keyword argument, which the short way does not take"
-    yield overhead(work, rounds["keyword"], "run", 1)._replace(target="", met=None)
+    work = "The short step with a keyword argument, a loss module and two batch sizes in turn"
+    yield overhead(work, rounds["varied"], "run", 1)._replace(target="", met=None)
     yield beside_release(rounds)
     yield beside_traceml(folder)

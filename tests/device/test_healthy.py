@@ -78,3 +78,29 @@ def test_a_job_has_the_same_results_and_synchronisations(start, device, on_devic
     for rank, digest in zip(run["ranks"], digests, strict=True):
         assert (rank["step"], rank["loops"][0]["steps"]) == (60 + warm_up, 60 + warm_up)
         assert rank["loss"] == pytest.approx(float(digest.split()[-1]), abs=1e-6)
+
+
+COUNTS_LOOKS = """
+import torch
+from trainstat.integrations.torch import instrument
+from trainstat.integrations.torch.polls.device import follower
+from trainstat.integrations.torch.step import forward
+
+looks, look, marks, mark = [], forward._look_closely, [], follower.mark
+forward._look_closely = lambda *args: looks.append(1) or look(*args)
+follower.mark = lambda event: marks.append(type(event).__name__) or mark(event)
+model = instrument(torch.nn.Linear(3, 1).cuda())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(100, 3)), 2):
+    model(batch[0].cuda()).sum().backward()
+    optimizer.step()
+    latest = [name for name in marks if name != "Got"][-7:]
+print(len(looks) < 25, *latest)
+"""
+
+
+def test_the_short_way_marks_each_phase_on_the_device(on_device, tmp_path):
+    (program := tmp_path / "program.py").write_text(COUNTS_LOOKS)
+    output = subprocess.check_output([sys.executable, *on_device, program], text=True)
+    step = ["Called", "Returned", "Backward", "BackwardEnded", "Entered", "Updated"]
+    assert output.split() == ["True", "Asked", *step]

@@ -38,6 +38,16 @@ def warnings(caplog):
 
 
 @pytest.fixture
+def looks(monkeypatch):
+    """A list with an item for each call of a module that did not take the short way."""
+    from trainstat.integrations.torch.step import forward
+
+    looks, look = [], forward._look_closely
+    monkeypatch.setattr(forward, "_look_closely", lambda *args: looks.append(1) or look(*args))
+    return looks
+
+
+@pytest.fixture
 def manual_gc():
     gc.collect()
     gc.disable()

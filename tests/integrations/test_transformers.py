@@ -270,3 +270,9 @@ def test_an_interrupted_training_is_no_longer_active(trainer):
     with pytest.raises(KeyboardInterrupt):
         trainer(TrainstatCallback(), Interrupt()).train()
     assert loop("train") == counts(4, steps=1, epochs=0)
+
+
+def test_a_long_run_counts_its_batches_with_few_close_looks(trainer, looks, now):
+    trainer(TrainstatCallback(), num_train_epochs=10).train()
+    assert loop("train") == counts(10 * 22, steps=60, epochs=10)
+    assert len(looks) < 30

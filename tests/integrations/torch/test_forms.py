@@ -9,7 +9,6 @@ from torch import nn
 from tests.integrations.torch.test_finder import find
 from tests.support.scrape import collect
 from trainstat.integrations.torch.patching import probes
-from trainstat.integrations.torch.step import forward
 from trainstat.store.store import DEFAULT
 
 WORDS, WIDTH = 10, 4
@@ -64,13 +63,6 @@ def totals():
     DEFAULT.refresh(final=True)
     metrics = collect()
     return {total: metrics.value(f"training_{total}", name="train") for total in TOTALS}
-
-
-@pytest.fixture
-def looks(monkeypatch):
-    looks, look = [], forward._look_closely
-    monkeypatch.setattr(forward, "_look_closely", lambda *args: looks.append(1) or look(*args))
-    return looks
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -33,6 +33,7 @@ def _modules(probe: Probe, _: object) -> None:
     only_chooses = names == ("_compiled_call_impl", "_call_impl")
     measured = probe.wrapper(skip_frame(call_module) if only_chooses else original, began, ended)
     finish, form_of = probe.guarded(ended), never_compiled(forms.form_of)
+    tell = probe.guarded(lambda listener, call: listener(*call))
 
     # Runs for every layer. It stands in for the original's frame, and so adds none to the stack.
     @functools.wraps(original)
@@ -59,6 +60,8 @@ def _modules(probe: Probe, _: object) -> None:
             seen = None
         if seen is None:
             return measured(self, *args, **kwargs)
+        if model.on_call:
+            tell(model.on_call, (model.module(), args, kwargs))
         token, log, serial = (thread, model, seen.shape, seen.rows, None), thread.log, thread.serial
         try:
             thread.inside, thread.call, thread.slot = FORWARD, token, _SLOT

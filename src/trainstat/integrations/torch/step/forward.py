@@ -111,7 +111,7 @@ def _look_closely(thread: Thread, module: Any, args: Args, kwargs: Kwargs) -> Ca
     model.tokens = models.tokens_of(model, args, kwargs)
     training = getattr(model.module(), "training", False)
     form = form_of(training, args, kwargs)
-    model.is_usual = thread.learns and thread.microbatches == 1 and not model.on_call
+    model.is_usual = thread.learns and thread.microbatches == 1
     model.key, model.layer_shape = 0, ()
     return thread, model, shape, rows, form
 
