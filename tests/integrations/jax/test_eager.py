@@ -2,7 +2,7 @@
 
 from tests.integrations.jax.test_unchanged import run
 
-CODE = """
+IDLE = """
 import itertools, time
 from jax._src.api import _post_hook_state as hook
 from trainstat.tracking.threads import POLL_SECONDS, local
@@ -26,7 +26,8 @@ batch, flags = jnp.asarray(x), jnp.zeros(4, bool)
 evaluate(), poll(), jitted(w, x)
 stepped = progress()
 repeat(evaluate, until=lambda: progress() > stepped)
-
+"""
+POLLS = """
 evaluated = progress()
 time.sleep(POLL_SECONDS)
 poll()
@@ -39,7 +40,18 @@ theirs = hook.value
 time.sleep(2.5 * POLL_SECONDS)
 assert hook.value is theirs
 """
+CLOSES = """
+import trainstat
+
+assert hook.value is not None
+trainstat.start().close()
+repeat(poll, until=lambda: hook.value is None)
+"""
 
 
 def test_work_on_data_is_progress_and_polling_is_not(port):
-    assert run(CODE, prefix=(), TRAINSTAT_INSTRUMENT="1") == (["traced"], "")
+    assert run(IDLE + POLLS, prefix=(), TRAINSTAT_INSTRUMENT="1") == (["traced"], "")
+
+
+def test_closing_while_idle_takes_the_hook_away(port):
+    assert run(IDLE + CLOSES, prefix=(), TRAINSTAT_INSTRUMENT="1")[0] == ["traced"]

@@ -25,7 +25,8 @@ _SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.02, 0.005, 0.1
 # When the host made a call, an output, and what to do with it. With no use, it is held weakly.
 Call = tuple[float, Any, Callable[[Any], None] | None]
 
-on_idle: list[Callable[[bool], None]] = []  # told whether no call has finished lately
+# Is told whether no call has finished lately.
+on_idle: Callable[[bool], None] = lambda is_idle: None  # noqa: E731
 
 
 class Follower:
@@ -40,18 +41,23 @@ class Follower:
         self._reading = threads.RLock()
 
     def run(self) -> None:
+        try:
+            with jax.transfer_guard("allow"):  # on this thread alone
+                self._follow()
+        finally:
+            on_idle(False)
+
+    def _follow(self) -> None:
         due = 0.0
-        with jax.transfer_guard("allow"):  # on this thread alone
-            while self.is_on:
-                with self._reading:
-                    now = self._look()
-                if now >= due and self.is_on:
-                    due = now + POLL_SECONDS
-                    self.report()
-                    for tell in on_idle:
-                        tell(now - self._finished > POLL_SECONDS)
-                pause = _SHARE * (now - self._finished)
-                threads.sleep(min(max(pause, _LEAST_SECONDS), _MOST_SECONDS))
+        while self.is_on:
+            with self._reading:
+                now = self._look()
+            if now >= due and self.is_on:
+                due = now + POLL_SECONDS
+                self.report()
+                on_idle(now - self._finished > POLL_SECONDS)
+            pause = _SHARE * (now - self._finished)
+            threads.sleep(min(max(pause, _LEAST_SECONDS), _MOST_SECONDS))
 
     def report(self) -> None:
         """Record how far the device has come, what it has computed, and its memory."""

@@ -21,7 +21,7 @@ _MAX_FLAGS = 1024  # in one vector
 
 def install() -> None:
     after(core.EvalTrace, "process_primitive", lambda result, *given: _ran(result, given[2]))
-    device.on_idle.append(_listen)
+    device.on_idle = _listen
 
 
 def _ran(result: Any, args: Any) -> None:
