@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, field
 from torch import nn
 
 from trainstat.integrations.torch.flops import nodes
@@ -18,8 +18,10 @@ from trainstat.integrations.torch.flops.memory import (
     MAX_SIGNATURES,
     Memory,
     Signature,
+    settings_of,
     signature_of,
 )
+from trainstat.integrations.torch.flops.transforms import BY_FUNC, InnerPasses
 from trainstat.integrations.torch.flops.watch import UNKNOWN, Watch, here, nodes_made
 from trainstat.integrations.torch.patching.probe import Args, Kwargs
 from trainstat.model.phases import BACKWARD, COMPILE, DATA, OPTIMIZER
@@ -35,9 +37,6 @@ _WARY_PASSES = 100  # without the short way, after it has nearly missed a differ
 _LOOK_SECONDS = 10.0  # between passes that may not take the short way
 _CHECK_SHARE = 0.0001  # of the time, for watching passes that are known
 _MAX_SIZES = 256
-_MAX_SETTINGS = 8  # values of an argument, beyond which it is taken for a step's number or the like
-_MAX_INNER_PASSES = 1000  # by `torch.func`, that may serve one backward pass
-_BY_FUNC = "the gradients come from torch.func, with no backward pass"
 _DATA, _BACKWARD, _COMPILE, _OPTIMIZER = map(words.slot, (DATA, BACKWARD, COMPILE, OPTIMIZER))
 
 Model = Any  # that of `step/models.py`, which is above this package
@@ -54,7 +53,7 @@ class Pass(Struct):
     between: int = 0  # the FLOPs seen outside calls
     is_watched: bool = True  # from the first call on
     has_surprised: bool = False
-    inner: dict[float, int] = {}  # passes by `torch.func`, by the time of the update before them
+    inner: InnerPasses = field(default_factory=InnerPasses)
 
 
 class Call(Struct):
@@ -95,7 +94,9 @@ class Counter:
         # A loss may be a new module at each step.
         owner: Any = model.serial if model.has_weights else type(module)
         values = *args[1:], *kwargs.values()
-        settings = self._settings(model, values) if model.has_weights else ()
+        settings, has_dropped = settings_of(values if model.has_weights else (), model.settings)
+        if has_dropped:  # from now on, only watching can show its effect
+            self._doubt = max(self._doubt, _TRIALS)
         signature = signature_of((owner, grad, training, settings), values)
         self.call = self.began(signature, owner, training=training, is_new=model.is_new)
         self.watch.in_call = True
@@ -164,9 +165,8 @@ class Counter:
         if not (trains and thread.key):  # the short way knows nothing of such a pass
             self._be_wary(2)
         if not watch.in_call:
-            if not trains and _is_transformed(inputs) and not self._is_evaluating():
-                updated = thread.word[_OPTIMIZER]
-                this.inner[updated] = this.inner.get(updated, 0) + 1
+            if not (trains or self._is_evaluating()):
+                this.inner.add(inputs, thread.word[_OPTIMIZER])
             if trains and self._is_evaluating():
                 self._trained.clear()  # they train in that mode
             made = nodes_made() - (this.first_node or 0)
@@ -197,9 +197,7 @@ class Counter:
             call.signature = Signature(call.signature.kind, ())  # the pass has those sizes
             self._add(call, 0, flops)
         if not trains:
-            inner = self._pass.inner
-            is_training = len(inner) > 2 or sum(inner.values()) > _MAX_INNER_PASSES
-            return self.stop(_BY_FUNC) if is_training else None
+            return self.stop(BY_FUNC) if self._pass.inner.are_training() else None
         if call is None:
             thread.key = int(thread.flops.get(calls) or 0)
         elif calls and is_reliable:
@@ -224,7 +222,7 @@ class Counter:
 
     def job_ended(self) -> str | None:
         """Why there is no count, if only now it is clear that no backward pass will come."""
-        return self.stop(_BY_FUNC) if self._pass.inner else None
+        return self.stop(BY_FUNC) if self._pass.inner.counts else None
 
     def poll(self) -> None:
         """The short way does not notice all, and no signature shows a weight that has thawed."""
@@ -246,19 +244,6 @@ class Counter:
         self.thread.key, self.thread.flops = 0, {0: why}
         self.watch.reset()
         return why
-
-    def _settings(self, model: Model, values: Args) -> Hashable:
-        """The numbers and words among a call's arguments, which may say how much work it does."""
-        settings = []
-        for at, value in enumerate(values):
-            if type(value) in (int, float, str):
-                seen = model.settings.setdefault(at, set())
-                if len(seen) <= _MAX_SETTINGS:
-                    seen.add(value)
-                    settings.append((at, value))
-                    if len(seen) > _MAX_SETTINGS:  # from now on, only watching can show its effect
-                        self._doubt = max(self._doubt, _TRIALS)
-        return tuple(settings)
 
     def _count(self, call: Call, *, is_reliable: bool) -> int:
         watch, old = self.watch, call.recalled
@@ -315,11 +300,6 @@ class Counter:
             if (module := model.module()) is not None and module.training:
                 return False
         return any(model.module() is not None for model in self._trained.values())
-
-
-def _is_transformed(inputs: Any) -> bool:
-    is_tensor = bool(inputs) and isinstance(inputs[0], torch.Tensor)
-    return is_tensor and torch._C._functorch.is_functorch_wrapped_tensor(inputs[0])
 
 
 def _differ(old: int, new: int) -> bool:

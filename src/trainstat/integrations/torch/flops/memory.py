@@ -11,6 +11,7 @@ from trainstat.tracking.batch_size import fields_of
 
 MAX_SIGNATURES = 8192
 _MAX_PARTS = 256  # of a call's arguments
+_MAX_SETTINGS = 8  # values of an argument, beyond which it is taken for a step's number or the like
 _MAX_VARIABLES = 4
 _PROOFS = 8  # counts that a polynomial must predict exactly before it is trusted
 _REACH = 1.25  # of a polynomial, beyond the sizes that were watched
@@ -45,6 +46,20 @@ def signature_of(what: Hashable, values: Any) -> Signature:
             queue += (part for _, part in islice(fields_of(parts), _MAX_PARTS))
     sizes = sizes or others
     return Signature((*kind, len(sizes)), tuple(sizes))
+
+
+def settings_of(values: Any, seen: dict[int, set[object]]) -> tuple[Hashable, bool]:
+    """The numbers and words among a call's arguments, which may say how much work it does.
+
+    `seen` gathers each argument's values. The flag says that one has now had too many to be kept.
+    """
+    settings, has_dropped = [], False
+    for at, value in enumerate(values):
+        if type(value) in (int, float, str) and len(seen.setdefault(at, set())) <= _MAX_SETTINGS:
+            seen[at].add(value)
+            settings.append((at, value))
+            has_dropped |= len(seen[at]) > _MAX_SETTINGS
+    return tuple(settings), has_dropped
 
 
 class Memory:
