@@ -28,8 +28,10 @@ from trainstat.launch import instrumenting
 
 ROUNDS, T_95 = 24, 2.069  # Student's t for ROUNDS - 1 degrees of freedom
 MODELS = 3  # in a round
-# Steps in a turn, and turns. A process that has just woken is colder than one in a real job.
-TURNS = 5, 16
+# Steps in a turn, and turns. A process that has just woken is colder than one in a real job: what
+# trainstat adds to its first step is more than twice what it adds to its tenth.
+TURNS = 25, 4
+STEP = 0.012  # seconds, that the targets are for
 RELEASE, COMMIT = "0.2.0", "5ac064c"
 TRACEML = ROOT / ".tools/traceml"
 # Whether glibc gives the gradients' memory back at each step is chance, and worth 20% of a step.
@@ -94,17 +96,18 @@ def one_round(sides: dict, shape: tuple, steps: int, turns: int, *, in_lulls: bo
     }
 
 
-def width_for(seconds: float, orders, widths: range) -> int:
-    """The least with so long a step. In a side's process, since malloc's settings matter."""
-    for width in widths:
-        orders.send((width,))
-        times = []
-        for _ in range(20):
-            orders.send(2)
-            times.append(orders.recv())
-        orders.send(0)
-        if min(times) >= 0.9 * seconds:
-            break
+def resized(width: int, seconds: float, wanted: float) -> int:
+    """The width for a step of the wanted time, if this one took `seconds`."""
+    return 16 * round(width * (wanted / seconds) ** 0.5 / 16)
+
+
+def width_for(seconds: float, orders) -> int:
+    """In a side's process, since malloc's settings matter."""
+    width = 512
+    for _ in range(4):
+        width = resized(
+            width, one_round({"bare": (orders, None)}, (width,), *TURNS)["bare"], seconds
+        )
     return width
 
 
@@ -181,7 +184,7 @@ def start_up() -> Row:
 def rows(folder: Path) -> Iterator[Row]:
     yield start_up()
     with fresh(folder, "bare") as sides:
-        width = width_for(0.012, sides["bare"][0], range(512, 2048, 16))
+        width = width_for(STEP, sides["bare"][0])
     archive = subprocess.check_output(["git", "-C", ROOT, "archive", COMMIT, "src"])
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     rounds = defaultdict(list)
@@ -196,6 +199,7 @@ def rows(folder: Path) -> Iterator[Row]:
             rounds["varied"].append(
                 one_round(pairs["run"], (width, 0, True), *TURNS, in_lulls=True)
             )
+        width = resized(width, rounds["run"][-1]["bare"], STEP)  # the machine's speed drifts
     for work, name, kind, target in (
         ("A PyTorch step under `trainstat run`, scraped each second", "run", "run", 0.01),
         ("The same with `start`, `instrument` and `track`", "explicit", "explicit", 0.01),
