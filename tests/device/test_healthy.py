@@ -92,15 +92,17 @@ follower.mark = lambda event: marks.append(type(event).__name__) or mark(event)
 model = instrument(torch.nn.Linear(3, 1).cuda())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for batch in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(100, 3)), 2):
-    model(batch[0].cuda()).sum().backward()
+    loss = model(batch[0].cuda()).sum()
+    (loss.to(WHERE) if marks else loss).backward()
     optimizer.step()
     latest = [name for name in marks if name != "Got"][-7:]
 print(len(looks) < 25, *latest)
 """
 
 
-def test_the_short_way_marks_each_phase_on_the_device(on_device, tmp_path):
-    (program := tmp_path / "program.py").write_text(COUNTS_LOOKS)
+@pytest.mark.parametrize("loss_on", ["cuda", "cpu"])
+def test_the_short_way_marks_each_phase_on_the_device(loss_on, on_device, tmp_path):
+    (program := tmp_path / "program.py").write_text(COUNTS_LOOKS.replace("WHERE", repr(loss_on)))
     output = subprocess.check_output([sys.executable, *on_device, program], text=True)
     step = ["Called", "Returned", "Backward", "BackwardEnded", "Entered", "Updated"]
     assert output.split() == ["True", "Asked", *step]

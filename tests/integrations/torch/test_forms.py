@@ -5,10 +5,12 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.integrations.torch.test_finder import find
 from tests.support.scrape import collect
 from trainstat.integrations.torch.patching import probes
+from trainstat.integrations.torch.step import backward
 from trainstat.store.store import DEFAULT
 
 WORDS, WIDTH = 10, 4
@@ -74,12 +76,33 @@ def test_forms_that_have_been_seen_need_no_close_look(call, looks, now):
     assert looks == []
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_totals_are_those_of_a_close_look_at_every_call(seed, looks, monkeypatch, now):
-    def run():
+@pytest.fixture
+def both_ways(looks, monkeypatch, now):
+    """Run a program with the short way and without, and give its totals if they are the same."""
+
+    def run(program):
         find()
         looks.clear()
-        torch.manual_seed(seed)
+        torch.manual_seed(0)
+        result = program()
+        found = totals(), result
+        DEFAULT.clear()
+        return found, len(looks)
+
+    def compare(program, *, is_shorter=True):
+        short, few = run(program)
+        monkeypatch.setattr(probes, "allow_usual_steps", lambda thread, allowed: None)
+        close, many = run(program)
+        assert short == close
+        assert few < many or not is_shorter
+        return short[0]
+
+    return compare
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_totals_are_those_of_a_close_look_at_every_call(seed, both_ways, now):
+    def program():
         job = Job(seed)
         calls = job.random.sample([*CALLS.values()], 2)
         for _ in range(12):
@@ -87,15 +110,61 @@ def test_the_totals_are_those_of_a_close_look_at_every_call(seed, looks, monkeyp
             if job.random.random() < 0.3:
                 job.evaluate(call)
             now.seconds += job.random.choice((0, 2, 11))
-        found = totals(), [weight.tolist() for weight in job.model.parameters()]
-        DEFAULT.clear()
-        return found, len(looks)
+        return [weight.tolist() for weight in job.model.parameters()]
 
-    short, few = run()
-    monkeypatch.setattr(probes, "allow_usual_steps", lambda thread, allowed: None)
-    close, many = run()
-    assert (short, None in short[0].values()) == (close, False)
-    assert few < many
+    assert None not in both_ways(program).values()
+
+
+@pytest.mark.parametrize("call", ["alone", "by keyword", "with a second tensor"])
+@pytest.mark.parametrize("repeated", [range(0, 200, 10), range(150, 200)], ids=["rare", "late"])
+def test_a_second_pass_over_the_same_ids_adds_no_tokens(call, repeated, both_ways):
+    def program():
+        job = Job()
+        for step, ids in enumerate(DataLoader(torch.randint(WORDS, (800, 6)), 4)):
+            for _ in range(1 + (step in repeated)):
+                CALLS[call](job.model, ids, 1).mean().backward()
+                job.optimizer.step()
+
+    assert both_ways(program)["tokens_total"] == 800 * 6
+
+
+def test_parts_of_a_token_model_that_train_in_turns_have_their_flops(both_ways):
+    def program():
+        job = Job()
+        for step in range(200):
+            job.model.embedding.requires_grad_(step % 2 == 0)
+            job.train(lambda model, *_: model(torch.randint(WORDS, (4, 8))), 1)
+
+    product = 2 * 4 * 8 * WIDTH**2
+    assert both_ways(program, is_shorter=False)["flops_total"] == 100 * (3 + 2) * product
+
+
+def test_a_rare_pass_through_the_critic_to_the_generator_has_its_flops(both_ways):
+    def program():
+        generator, critic = nn.Linear(64, 64), nn.Linear(64, 1)
+        optimizer = torch.optim.SGD([*generator.parameters(), *critic.parameters()], lr=0.01)
+        for step in range(200):
+            fake = generator(torch.randn(8, 64))
+            critic(fake if step % 10 == 9 else fake.detach()).mean().backward()
+            optimizer.step()
+
+    generating, judging = 2 * 8 * 64 * 64, 2 * 8 * 64
+    assert both_ways(program)["flops_total"] == 220 * generating + 420 * judging
+
+
+def test_the_short_way_comes_back_after_the_count_of_flops_has_stopped(looks, monkeypatch, now):
+    find()
+    (job := Job()).train(CALLS["alone"], 250)
+    sparse = torch.eye(WIDTH).to_sparse()
+    job.model.layer.register_forward_hook(
+        lambda layer, args, output: (sparse @ output[0].T).T if len(output) == 1 else None
+    )
+    job.train(lambda model, ids, size: model(ids[:1, :4]), 3)
+    job.train(CALLS["alone"], 100)
+    looks.clear()
+    monkeypatch.setattr(backward, "learns", lambda *_: looks.append(1))
+    job.train(CALLS["alone"], 20)
+    assert (looks, totals()["flops_total"]) == ([], None)
 
 
 def test_packed_sequences_are_counted_although_their_shapes_stay(now):

@@ -95,8 +95,7 @@ class Monitor:
         """Time `module` as `name`, in place of an earlier model. `on_call` sees its arguments."""
         model = models.Model.of(module)
         model.on_call = on_call or model.on_call
-        for each in [*models.known.values()]:  # it may be called within any of them
-            each.seen.clear()
+        models.forget_forms()  # it may be called within any model
         models.watched.add(model.serial)
         weakref.finalize(model.module(), models.watched.discard, model.serial)
         if self.log.admits(name):

@@ -13,7 +13,7 @@ from trainstat.integrations.torch.patching import probes
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import as_phase, channels, declare, monitors
 from trainstat.integrations.torch.polls import device as gpu
-from trainstat.integrations.torch.step import by_hand, forward, graphs, losses, optimizer
+from trainstat.integrations.torch.step import by_hand, forward, graphs, losses, models, optimizer
 from trainstat.integrations.torch.step.usual_importlib_bootstrap import differentiating
 from trainstat.model.phases import BACKWARD, COMMUNICATION, COMPILE, FORWARD
 from trainstat.runtime import clock
@@ -67,6 +67,9 @@ def ended(token: Any, result: object) -> None:
             thread.leave(COMMUNICATION, channels, failed=result is RAISED)
     if type(flops) is tuple:  # from a close look, which has yet to count them
         flops = passes.backward_ended(flops, trains=trains, failed=result is RAISED)
+    if thread.key and passes.why_stopped(thread):  # from forms that were seen before it stopped
+        thread.key = 0
+        models.forget_forms()
     if trains or flops:
         flops = flops or passes.why_stopped(thread)
         thread.end(BackwardEnded(now := clock.monotonic(), thread.serial, flops), channels)

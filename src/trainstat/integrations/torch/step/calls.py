@@ -55,14 +55,17 @@ def _modules(probe: Probe, _: object) -> None:
             (only.is_meta or only.is_nested or _len_torch_dispatch_stack())
             or (_get_tracing_state() or _are_functorch_transforms_active())
         ):
-            seen = model.seen.get((grad, training, only.shape))
+            seen = model.seen.get((grad, training, only.shape, only.requires_grad))
         else:
             seen = None
         if seen is None:
             return measured(self, *args, **kwargs)
         if model.on_call:
             tell(model.on_call, (model.module(), args, kwargs))
-        token, log, serial = (thread, model, seen.shape, seen.rows, None), thread.log, thread.serial
+        if seen.ids is not None:
+            tell(model.ids.passed_as, (seen.ids, args, kwargs))
+        token = thread, model, seen.shape, seen.rows, None, None
+        log, serial = thread.log, thread.serial
         try:
             thread.inside, thread.call, thread.slot = FORWARD, token, _SLOT
             thread.key += seen.key

@@ -22,6 +22,7 @@ class Seen(Struct, gc=False):
     rows: Samples | None
     length: int
     tokens: int | None
+    ids: int | str | None  # their position or keyword
 
 
 def form_of(training: bool, args: Args, kwargs: Kwargs) -> Hashable:
@@ -33,7 +34,7 @@ def form_of(training: bool, args: Args, kwargs: Kwargs) -> Hashable:
     form: list[Any] = [is_grad_enabled(), training, *kwargs]
     for value in (*args, *kwargs.values()):
         if type(value) is Tensor and not (value.is_meta or value.is_nested):
-            form.append(value.shape)
+            form += value.shape, value.requires_grad
         elif type(value) in _PLAIN:
             form.append((type(value), value))
         else:

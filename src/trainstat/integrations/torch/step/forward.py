@@ -18,9 +18,9 @@ from trainstat.model.phases import FORWARD
 from trainstat.runtime import clock
 from trainstat.tracking.threads import Thread, blame, local
 
-# An open call: its input's shape, its samples if they are not one of those dimensions, and its form
-# if it is to be remembered.
-Call = tuple[Thread, Model, Any, Samples | None, Hashable]
+# An open call: its input's shape, its samples if they are not one of those dimensions, and, if it
+# is to be remembered, its form and where its ids are.
+Call = tuple[Thread, Model, Any, Samples | None, Hashable, int | str | None]
 
 
 def began(args: Args, kwargs: Kwargs) -> Call | None:
@@ -43,7 +43,7 @@ def began(args: Args, kwargs: Kwargs) -> Call | None:
 
 
 def ended(call: Call, result: object) -> None:
-    thread, model, shape, rows, form = call
+    thread, model, shape, rows, form, ids = call
     if thread.call is call:
         thread.inside, thread.call, thread.curious, model.is_new = None, None, False, False
         passes.module_ended(model, failed=result is RAISED)
@@ -59,9 +59,8 @@ def ended(call: Call, result: object) -> None:
     is_timed = bool(thread.mark) or (thread.device is None if thread.learns else _is_on_host(model))
     length = shape[1] if len(shape) > 1 else 0
     tokens = None if rows is None or model.ids.is_table else model.tokens
-    model.is_usual &= not model.ids.wary
     if form or not model.is_usual:
-        _remember(model, form, Seen(model.key, shape, rows, length, tokens))
+        _remember(model, form, Seen(model.key, shape, rows, length, tokens, ids))
     facts = rows, length, is_timed and result is not RAISED
     thread.end(Returned(now := clock.monotonic(), thread.serial, *facts, tokens), channels)
     if result is RAISED:
@@ -75,7 +74,7 @@ def _remember(model: Model, form: Hashable, seen: Seen) -> None:
     has_changed = old is not None and old.key != seen.key
     if has_changed or not model.is_usual or len(model.seen) >= MAX_FORMS:
         model.seen.clear()
-    if model.is_usual:
+    if form and model.is_usual:
         model.seen[form] = seen
         if has_changed and old and old.key:
             passes.nearly_missed()
@@ -108,12 +107,12 @@ def _look_closely(thread: Thread, module: Any, args: Args, kwargs: Kwargs) -> Ca
     if model.on_call:
         model.on_call(model.module(), args, kwargs)
     shape, rows = models.size_of(args, kwargs) if model.has_weights else ((), None)
-    model.tokens = models.tokens_of(model, args, kwargs)
+    model.tokens, ids = models.tokens_of(model, args, kwargs), model.ids.argument
     training = getattr(model.module(), "training", False)
     form = form_of(training, args, kwargs)
     model.is_usual = thread.learns and thread.microbatches == 1
     model.key, model.layer_shape = 0, ()
-    return thread, model, shape, rows, form
+    return thread, model, shape, rows, form, ids
 
 
 def _began_within(thread: Thread, args: Args, kwargs: Kwargs) -> Call | None:
@@ -140,7 +139,7 @@ def _began_within(thread: Thread, args: Args, kwargs: Kwargs) -> Call | None:
         clock.monotonic(), thread.serial, model.serial, is_grad_enabled(), outermost=False
     )
     thread.begin(FORWARD, call, channels)
-    return thread, model, (), None, None
+    return thread, model, (), None, None, None
 
 
 def _is_on_host(model: Model) -> bool:

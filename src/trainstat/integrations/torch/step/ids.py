@@ -27,7 +27,6 @@ _NOT_INPUTS = frozenset({"label", "target", "mask", "position", "length", "len",
 _NOT_TEXT = frozenset({"user", "item", "cat", "categorical", "field", "edge", "triple"})
 _ID_TYPES = (torch.int32, torch.int64)
 _MAX_FIELDS, _MAX_DEPTH = 32, 3
-_WARY_CALLS = 8  # with gradients, on new ids, before the short way may assume that all are new
 
 _is_rehearsal = False  # a pipeline's stage is run only to learn its shapes
 
@@ -40,7 +39,7 @@ class Ids:
         code = getattr(forward, "__code__", None)
         self.parameters: tuple[str, ...] = code.co_varnames[1 : code.co_argcount] if code else ()
         self.latest: Any = None  # a weak reference to their base, and their place in it
-        self.wary = 0  # the calls that must yet be looked at closely
+        self.argument: int | str | None = None  # the position or keyword of the latest call's
         self.is_table = False  # its matrix has a column for each field, such as user and item
         self._columns: Any = None  # a table always has the same
         self._unnamed: Any = None  # the shape of the first matrix, if no name vouches for it
@@ -50,6 +49,7 @@ class Ids:
         self.unused_columns: int | None = -1  # -1 until then; None if the model takes other ids
 
     def count(self, module: Any, args: Args, kwargs: Kwargs) -> int | None:
+        self.argument = None
         if _is_rehearsal or torch._C._are_functorch_transforms_active():
             return None
         is_step = vars(module).get("_current_fx_name") == "training_step"
@@ -64,13 +64,18 @@ class Ids:
             self._unnamed = None if has_offsets else found.shape
             self._columns = found.shape[1:]
         self._note_repeat(found)
-        if self.is_table and found.shape[1:] != self._columns:
-            self.is_table, self.wary = False, _WARY_CALLS  # so that earlier forms get their tokens
+        self.argument = next((at for at, arg in enumerate(args) if arg is found), name)
+        self.is_table &= found.shape[1:] == self._columns
         if found.ndim != 2 or not is_step:
             return found.numel()
         if self.unused_columns == -1:
             self.step_input, self.unused_columns = found.shape, 0
         return self._used(found.shape)
+
+    def passed_as(self, argument: int | str, args: Args, kwargs: Kwargs) -> None:
+        """For the short way, which knows the count, but not whether these ids are new."""
+        found = kwargs[argument] if isinstance(argument, str) else args[argument]
+        self._note_repeat(found)
 
     def layer_began(self, layer: Any, args: Args) -> None:
         """In a first call. A sequence goes through one embedding, and a table's columns do not."""
@@ -100,10 +105,8 @@ class Ids:
         version = 0 if found.is_inference() else found._version
         place = found.storage_offset(), found.shape, version, grad
         if self.latest and self.latest[0]() is base and self.latest[1] == place:
-            self.wary = _WARY_CALLS
             record(Again(clock.monotonic(), local.thread.serial))
         else:
-            self.wary = max(self.wary - grad, 0) if self.latest else _WARY_CALLS
             self.latest = weakref.ref(base), place
 
 

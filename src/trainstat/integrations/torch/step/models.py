@@ -75,6 +75,11 @@ class Model:
         return int(shape[self.axis])
 
 
+def forget_forms() -> None:
+    for model in [*known.values()]:
+        model.seen.clear()
+
+
 def is_time_major(module: Any) -> bool:
     return getattr(module, "__dict__", {}).get("batch_first") is False
 
@@ -98,10 +103,14 @@ def size_of(args: Args, kwargs: Kwargs) -> tuple[Any, Samples | None]:
 
 
 def tokens_of(model: Model, args: Args, kwargs: Kwargs) -> int | None:
-    tokens = model.ids.count(model.module(), args, kwargs) if model.has_weights else None
-    if model.ids.step_input:
+    ids = model.ids
+    before = ids.is_table, ids.latest is None
+    tokens = ids.count(model.module(), args, kwargs) if model.has_weights else None
+    if (ids.is_table, ids.latest is None) != before:  # earlier forms now have other tokens
+        model.seen.clear()
+    if ids.step_input:
         model.is_new, model.first_inner = True, None
-    return None if model.ids.is_table and not model.is_new else tokens
+    return None if ids.is_table and not model.is_new else tokens
 
 
 def _wrapped(module: Any) -> Any:

@@ -71,7 +71,7 @@ def differentiating(original: Any, closely: Any, finish: After) -> Callable[...,
                 (thread.is_usual and thread.has_stepped and thread.loss_is_root and not thread.slot)
                 and (kwargs["accumulate_grad"] and len(roots) == 1 and thread.key in thread.flops)
                 and (type(root := roots[0]) is Tensor and root.is_cpu and not root.ndim)
-                and not (_len_torch_dispatch_stack() or _get_tracing_state())
+                and not (thread.mark or _len_torch_dispatch_stack() or _get_tracing_state())
             ):
                 loss = root.tolist()  # a float, at a third of the cost of `item`
         except Exception as error:  # noqa: BLE001 (a close look will say what is wrong)
