@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -50,9 +51,11 @@ def launch(folder, command, prefix=(), **variables):
     )
 
 
-def outcome(process, folder):
+def outcome(process, folder, warning=None):
     out, err = process.communicate(timeout=500)
-    assert "trainstat" not in err
+    ours = [line for line in err.splitlines() if "trainstat" in line]
+    assert len(ours) == bool(warning), err
+    assert all(warning in line for line in ours), err
     saved = [*folder.glob("saved.pt"), *folder.glob("checkpoint-*/*.[ps][ta]*")]
     files = {path.relative_to(folder): path.read_bytes() for path in saved}
     return (process.returncode, sorted(out.splitlines()), files), err
@@ -65,7 +68,9 @@ def test_results_are_identical_and_samples_exact(name, tmp_path, port, monkeypat
     measured = launch(tmp_path / "measured", COMMANDS[name], RUN)
     expected, err = outcome(bare, tmp_path / "bare")
     assert expected[0] == (3 if name == "core: python" else 0), err
-    assert outcome(measured, tmp_path / "measured")[0] == expected
+    has_flops = not ("no_loader" in COMMANDS[name] and version("torch").startswith("2.4."))
+    warning = None if has_flops else "a compiled graph cannot be counted"
+    assert outcome(measured, tmp_path / "measured", warning)[0] == expected
 
     results = [json.loads(line)["result"] for line in expected[1] if line.startswith('{"result')]
     assert len(results) == (2 if "ddp" in COMMANDS[name] or "accel" in name else 1)
@@ -77,7 +82,7 @@ def test_results_are_identical_and_samples_exact(name, tmp_path, port, monkeypat
         rank = {"rank": str(result["rank"])}
         assert found.by("name", "training_samples_total", **rank) == result["samples"]
         flops = FLOPS + (2 * (2 + 2 + 3) if "gan.py" in COMMANDS[name] else 0)
-        expected_flops = {"train": flops * result["samples"]["train"]}
+        expected_flops = {"train": flops * result["samples"]["train"]} if has_flops else {}
         assert found.by("name", "training_flops_total", **rank) == expected_flops
         assert found.value("training_scalar", name="train", key="loss", **rank) is not None
         assert found.value("training_planned_steps", **rank) == result.get("planned")
