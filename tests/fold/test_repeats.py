@@ -1,6 +1,7 @@
 """Like steps that are folded together give what they give one by one."""
 
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.fold.script import MODEL, OTHER_MODEL, OTHER_OPTIMIZER, Script
 from tests.fold.test_totals import ACTIONS, EPOCH, PHASE, few, flag, totals
+from trainstat import catalog
 from trainstat.fold import events as e
 from trainstat.fold import repeats
 from trainstat.fold.state import State
@@ -135,6 +137,33 @@ def test_a_long_loop(body, name):
     assert body in OTHERS or events_applied(script) < len(script.events) / 5
 
 
+@pytest.mark.parametrize("names", [(None, None), ("train", None)])
+@pytest.mark.parametrize("cut", range(10))
+def test_two_loaders_in_each_step(names, cut):
+    script = Uneven(finds_loops=names[0] is None)
+    loaders = (script.batches([n] * 100, loader=n, name=name) for n, name in enumerate(names, 1))
+    for _ in zip(*loaders, strict=False):
+        script.step()
+    script.add(e.Counted, "counted", 1)
+    with mock.patch.object(script, "read", partial(script.read, [50 + cut])):
+        assert totals(script.read()) == totals(one_by_one(script))
+        assert events_applied(script) < len(script.events) / 5
+
+
+def test_a_step_that_settles_the_one_before_is_not_repeated():
+    """The first step's tokens wait until the loop is known to be the tracked one."""
+    script = Uneven()
+    tracked, other = script.epoch(1, name="train"), script.epoch(2)
+    for _ in range(20):
+        script.draw(tracked)
+        script.draw(other)
+        script.forward(length=8, tokens=32)
+        script.backward()
+        script.update()
+    assert script.read().get(catalog.TOKENS) == 20 * 32
+    assert events_applied(script) < len(script.events) / 2
+
+
 def test_a_tracked_loop_with_no_probes():
     script = Uneven(finds_loops=None)
     for _ in script.batches([4] * 100, name="mine"):
@@ -156,12 +185,13 @@ PARTS = st.one_of(
     st.tuples(st.just("backward"), st.none() | few, st.just(0), st.just(()) | st.tuples(few), few),
     st.tuples(st.sampled_from(["backward", "step", "evaluate", "forward"])),
     st.tuples(st.just("update"), few),
+    st.tuples(st.just("draw"), EPOCH),
     st.tuples(st.just("add"), st.sampled_from([e.Entered, e.Left]), PHASE),
 )
 AROUND = st.lists(
     ACTIONS | st.tuples(st.just("add"), st.just(e.Named), st.just("m"), few), max_size=5
 )
-LOOP = st.tuples(AROUND, EPOCH, st.lists(PARTS, max_size=4), st.integers(7, 12))
+LOOP = st.tuples(AROUND, EPOCH, st.lists(PARTS, max_size=5), st.integers(7, 12))
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, suppress_health_check=[*HealthCheck])

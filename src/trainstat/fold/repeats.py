@@ -1,15 +1,17 @@
 """Folding a run of like steps together, at a fraction of the cost of their events one by one.
 
-The state takes in a run's first two steps as usual. If plain arithmetic on the second one's times
-gives what the state wrote for it, that arithmetic is done for the rest. Of those the state sees
-only the last, so that it ends as if it had seen all.
+The state takes in a run's steps as usual until two in a row add the same counts. If arithmetic
+on the second one's times gives what the state wrote for it, that arithmetic is done for the rest.
+Of those the state sees only the last, so that it ends as if it had seen all.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import compress, count, cycle, repeat
 from math import isclose, isfinite
 from operator import attrgetter, ne, sub
 from typing import Any
+
+from msgspec import Struct
 
 from trainstat.adapters.loop import Batch, Step
 from trainstat.fold import events as e
@@ -18,9 +20,18 @@ from trainstat.model.phases import COMMUNICATION, FORWARD
 from trainstat.runtime import lulls
 
 FEWEST = 6  # steps in a run
+_TRIES = 4  # steps, within which a run must have become steady
 _MAX_EVENTS = 32  # in a step
 
 Times = list[list[float]]  # for each event of a step and the next one's first: its time in each
+
+
+class _Form(Struct):
+    """What like steps share, by the positions of their events."""
+
+    phases: list[str]  # from each to the next
+    draws: list[int]
+    untracked: list[int]  # the draws whose wait no tracked loop reports
 
 
 def _all_but_time(kind: Any, value: str = "") -> Callable[[Any], object]:
@@ -56,16 +67,19 @@ def apply(state: State, events: list[e.Event]) -> None:
 
 
 def _runs(events: list[e.Event]) -> Iterator[tuple[int, int, int]]:
-    """Where each starts, a step's events and the steps. Each step is from `Asked` to `Asked`."""
+    """Where each starts, a step's events and the steps. A step begins with a draw."""
     kinds, start = [*map(type, events)], 0
     while True:
         try:
             start = kinds.index(e.Asked, start)
-            size = kinds.index(e.Asked, start + 1) - start
         except ValueError:
             return
+        size = _step_size(events[start : start + _MAX_EVENTS + 1])
+        if not size:
+            start += 1
+            continue
         steps, enough = 1, start + FEWEST * size
-        if size <= _MAX_EVENTS and kinds[start:enough] == kinds[start : start + size] * FEWEST:
+        if kinds[start:enough] == kinds[start : start + size] * FEWEST:
             first = [_SHAPES.get(kinds[at], id)(events[at]) for at in range(start, start + size)]
             rest = (_SHAPES.get(kinds[at], id)(events[at]) for at in range(start, len(events)))
             end = next(compress(count(start), map(ne, cycle(first), rest)), len(events))
@@ -75,37 +89,48 @@ def _runs(events: list[e.Event]) -> Iterator[tuple[int, int, int]]:
         start += size * (steps if steps >= FEWEST else FEWEST)
 
 
+def _step_size(events: list[Any]) -> int:
+    """The events until the same loader's next draw. 0 if another loader's begins the step."""
+    for at, event in enumerate(events):
+        if at and type(event) is e.Asked and event.epoch.serial == events[0].epoch.serial:
+            return 0 if at > 2 and type(events[at - 1]) is e.Got else at
+    return 0
+
+
 def _apply_run(state: State, run: list[Any], size: int) -> int:
     """The state has had the run's first event. Return how many it has had in the end."""
-    first_phases, second = _apply_step(state, run[: size + 1]), run[size : 2 * size + 1]
-    before = _Written(state)
-    phases, seen = _apply_step(state, second), _Written(state)
-    is_steady = phases == first_phases and _is_settled(state, second)
-    if not (is_steady and seen.follows(before, phases, _times(second, size))):
-        return 2 * size + 1
-    lulls.give_way()
-    state.apply(run[-size:])
-    seen.repeat(before, phases, _times(run[2 * size :], size))
-    return len(run)
+    seen, earlier = _Written(state), None
+    for done in range(size, (_TRIES + 1) * size, size):
+        step = run[done - size : done + 1]
+        form, before, seen = _apply_step(state, step), seen, _Written(state)
+        added = form, seen.counts_since(before)
+        is_steady, earlier = added == earlier and _is_settled(state, step), added
+        if is_steady and seen.follows(before, form, _times(step, size)):
+            lulls.give_way()
+            state.apply(run[-size:])
+            seen.repeat(before, form, _times(run[done:], size))
+            return len(run)
+    return done + 1
 
 
-def _apply_step(state: State, step: list[e.Event]) -> list[str]:
-    """Return the phase between each two of its events."""
+def _apply_step(state: State, step: list[Any]) -> _Form:
     lulls.give_way()
     phases = []
     for event in step[1:]:
         phases.append(state.timeline.phase)
         state.apply([event])
-    return phases
+    draws = [at for at, event in enumerate(step[:-1]) if type(event) is e.Asked]
+    return _Form(phases, draws, [at for at in draws if step[at].epoch.name is None])
 
 
 def _is_settled(state: State, step: list[Any]) -> bool:
     """Whether the step leaves nothing but what `_Written` has, and what the next one replaces."""
     thread = state.timeline.trainer.thread
     finder, intake = state.finders.get(thread), state.declared.intakes.get(thread)
+    epochs = [event.epoch.serial for event in step if type(event) is e.Asked]
     return (
         all(event.thread == thread or type(event) is e.Measured for event in step)
-        and (finder is None or finder.draws.is_settled(step[0].epoch.serial))
+        and (finder is None or all(map(finder.draws.is_settled, epochs)))
         and (intake is None or intake.is_settled())
         and (state.learning.is_settled() and state.timing.is_settled())
         and not state.timeline.seconds.get(COMMUNICATION)  # `Evenness` needs each update
@@ -126,33 +151,36 @@ class _Written:
         self._intake = state.declared.intakes.get(lane.thread)
         self.tokens = self._intake.learned if self._intake else 0  # that no declared loop has taken
 
-    def follows(self, before: "_Written", phases: list[str], times: Times) -> bool:
+    def counts_since(self, before: "_Written") -> tuple[object, ...]:
+        items = [length - before.lengths.get(name, 0) for name, length in self.lengths.items()]
+        steps, updates = self.steps - before.steps, self.updates - before.updates
+        return items, steps, updates, self.tokens - before.tokens
+
+    def follows(self, before: "_Written", form: _Form, times: Times) -> bool:
         """Whether the arithmetic on one step leads from `before` to here."""
         if self.fixed != before.fixed:
             return False
-        spent = _spent(phases, times)
+        spent = _spent(form, times)
         pairs: list[tuple[object, object]] = [
             (seconds - before.seconds.get(phase, 0.0), spent.get(phase, 0.0))
             for phase, seconds in self.seconds.items()
         ]
-        if self.waited != before.waited:
-            pairs.append((self.waited - before.waited, times[1][0] - times[0][0]))
+        pairs.append((self.waited - before.waited, _waited(form, times)))
         for name, book in self.books.items():
             items = book.items[before.lengths[name] :]
-            pairs += [(item, _like(item, phases, times)[0]) for item in items]
+            pairs += zip(items, _like(items, form, times), strict=True)
         return all(_is_near(*pair) for pair in pairs)
 
-    def repeat(self, before: "_Written", phases: list[str], times: Times) -> None:
+    def repeat(self, before: "_Written", form: _Form, times: Times) -> None:
         """Replace what the state has written since, for one step that seemed to last for all."""
         state, steps = self._state, len(times[0])
-        spent = _spent(phases, times)
+        spent = _spent(form, times)
         state.timeline.seconds.update({p: self.seconds.get(p, 0.0) + spent[p] for p in spent})
         for name, book in self.books.items():
             del book.items[self.lengths[name] :]
-            for item in book.items[before.lengths[name] :]:
-                book.items += _like(item, phases, times)
-        if self.waited != before.waited:
-            state.timeline.trainer.waited = self.waited + sum(map(sub, times[1], times[0]))
+            book.items += _like(book.items[before.lengths[name] :], form, times)
+        if form.untracked:
+            state.timeline.trainer.waited = self.waited + _waited(form, times)
         for loop, total in self.flops.items():
             if isinstance(total, int) and isinstance(earlier := before.flops.get(loop, 0), int):
                 state.flops.totals[loop] = total + steps * (total - earlier)
@@ -167,24 +195,38 @@ def _times(events: list[e.Event], size: int) -> Times:
     return [*(times[at:-1:size] for at in range(size)), times[size::size]]
 
 
-def _spent(phases: list[str], times: Times) -> dict[str, float]:
-    spent = dict.fromkeys(phases, 0.0)
-    for at, phase in enumerate(phases):
-        spent[phase] += sum(map(sub, times[at + 1], times[at]))
+def _spans(times: Times, at: int) -> Iterator[float]:
+    """In each step, from the event at this position to the next."""
+    return map(sub, times[at + 1], times[at])
+
+
+def _spent(form: _Form, times: Times) -> dict[str, float]:
+    spent = dict.fromkeys(form.phases, 0.0)
+    for at, phase in enumerate(form.phases):
+        spent[phase] += sum(_spans(times, at))
     return spent
 
 
-def _like(item: object, phases: list[str], times: Times) -> Sequence[object]:
-    """What each step writes in a book, if the one before wrote this item."""
-    if type(item) is Step:
-        return [*map(Step, times[-1], map(sub, times[-1], times[0]), repeat(item.samples))]
-    if type(item) is Batch and item.waited is None:
-        return [item] * len(times[0])
-    if type(item) is Batch:
-        waits = map(sub, times[1], times[0])
-        return [*map(Batch, repeat(item.samples), repeat(item.tokens), waits)]
-    calls = (map(sub, times[at + 1], times[at]) for at, p in enumerate(phases) if p == FORWARD)
-    return [*map(sum, zip(*calls, strict=True))] or [None]
+def _waited(form: _Form, times: Times) -> float:
+    return sum((sum(_spans(times, at)) for at in form.untracked), 0.0)
+
+
+def _like(items: list[Any], form: _Form, times: Times) -> list[object]:
+    """What the steps write in a book, if the one before them wrote these items."""
+    written: list[object] = []
+    draws = cycle(form.draws)
+    for item in items:
+        if type(item) is Step:
+            written += map(Step, times[-1], map(sub, times[-1], times[0]), repeat(item.samples))
+        elif type(item) is Batch and item.waited is None:
+            written += [item] * len(times[0])
+        elif type(item) is Batch:
+            waits = _spans(times, next(draws))
+            written += map(Batch, repeat(item.samples), repeat(item.tokens), waits)
+        else:
+            calls = (_spans(times, at) for at, p in enumerate(form.phases) if p == FORWARD)
+            written += [*map(sum, zip(*calls, strict=True))] or [None]
+    return written
 
 
 def _is_near(ours: Any, theirs: Any) -> bool:
