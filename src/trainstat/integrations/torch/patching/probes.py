@@ -18,6 +18,7 @@ from trainstat.tracking.threads import Thread, living, local
 monitors: list[Any] = []
 channels: list[Channel] = []  # of their logs
 _probes: dict[tuple[str, str], Probe] = {}
+_faults: list[str] = []  # of the probes that are off for them
 in_backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside of one
 
 
@@ -92,7 +93,7 @@ def forget_learner() -> None:
 
 def allow_usual_steps(thread: Thread, *, allowed: bool) -> None:
     thread.is_usual = False
-    if allowed and len(channels) == 1 and all(probe.on for probe in _probes.values()):
+    if allowed and len(channels) == 1 and not _faults:
         thread.log, thread.is_usual = channels[0].items, True
 
 
@@ -100,6 +101,7 @@ def attach(monitor: Any) -> None:
     monitors.append(monitor)
     channels.append(monitor.log.channel)
     forget_learner()
+    _faults.clear()
     for probe in [*_probes.values()]:
         probe.turn_on()
 
@@ -115,6 +117,7 @@ def detach(monitor: Any) -> None:
 
 
 def _complain(message: str) -> None:
+    _faults.append(message)
     for thread in [*living.values()]:
         thread.is_usual = False
     for monitor in monitors:

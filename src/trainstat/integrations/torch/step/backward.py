@@ -40,6 +40,7 @@ def _engine(probe: Probe, _: object) -> None:
     def before(args: Args, kwargs: Kwargs) -> Any:
         thread, roots, hook = local.thread, args[0], None
         root, accumulates = roots[0] if roots else None, kwargs["accumulate_grad"]
+        is_known = thread.is_usual and thread.key in thread.flops
         if (trains := _look_closely(thread, root, args, accumulates=accumulates)) is None:
             return None
         thread.loss_is_root = not (_ddp_is_used or losses.scaler_is_used or thread.loss is not None)
@@ -49,7 +50,10 @@ def _engine(probe: Probe, _: object) -> None:
         while _reduces and accumulates:
             collectives.entered(thread, _reduces.pop(), "DDP's all_reduce")
         inside, thread.inside = thread.inside, BACKWARD
-        count = passes.backward_began(args, trains=trains, is_compiled=_autograd_is_compiled())
+        if is_known and accumulates and thread.is_usual:  # as on the short way
+            count, thread.key = thread.flops[thread.key], 0
+        else:
+            count = passes.backward_began(args, trains=trains, is_compiled=_autograd_is_compiled())
         return thread, inside, hook, trains, count
 
     original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]

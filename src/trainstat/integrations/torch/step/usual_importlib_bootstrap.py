@@ -32,7 +32,7 @@ def drawing(original: Any, closely: Any, finish: After) -> Callable[..., Any]:
             return original(self)
         thread, iteration = local.thread, getattr(self, ITERATION, None)
         if thread.slot or not (thread.is_usual and iteration and iteration.is_usual):
-            return closely(self)
+            return original(self) if thread.inside == DATA else closely(self)
         log, epoch = thread.log, iteration.epoch
         try:
             thread.inside, thread.slot = DATA, _DATA
