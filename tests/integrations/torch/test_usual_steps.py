@@ -11,6 +11,8 @@ import trainstat
 from tests.integrations.loops import loop
 from tests.integrations.torch.loop_kinds import Job, loader, synthetic
 from tests.integrations.torch.test_finder import find, scalars
+from trainstat.integrations.torch import instrument
+from trainstat.integrations.torch.step.models import Model
 from trainstat.store.store import DEFAULT
 from trainstat.tracking.log import Log
 from trainstat.tracking.threads import local
@@ -84,3 +86,11 @@ def test_a_fake_optimisers_step_is_no_update(job):
         torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.5).step()
     job.update()
     assert scalars()["lr"] == 0.01
+
+
+def test_a_model_that_has_lost_its_name_does_not_slow_the_next(now):
+    old, new = Job(), Job()
+    for job in (old, new):
+        instrument(job.model)
+        job.epoch(loader(32))
+    assert Model.of(new.model).seen

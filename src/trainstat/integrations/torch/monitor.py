@@ -64,6 +64,7 @@ class Monitor:
         self.store, self._generation = store, store.generation
         self.log, self.scalars = store.part(Log), store.part(Scalars)
         self.has_framework = False
+        self.named: dict[str, int] = {}  # the serial numbers of the models that it times
         self.on_training: Callable[[], None] | None = None  # called at the first sign of it
         self._compiler = Compiler()  # now, since a program compiles before it first trains
         self._collector: CycleCollector | None = None
@@ -96,6 +97,8 @@ class Monitor:
         model = models.Model.of(module)
         model.on_call = on_call or model.on_call
         models.forget_forms()  # it may be called within any model
+        self.named[name] = model.serial
+        models.watched.intersection_update(n for m in probes.monitors for n in m.named.values())
         models.watched.add(model.serial)
         weakref.finalize(model.module(), models.watched.discard, model.serial)
         if self.log.admits(name):
