@@ -11,9 +11,10 @@ from msgspec import Struct
 
 from trainstat import exporter
 from trainstat.fold import events as e
-from trainstat.integrations.jax.device import Call, Follower, on_host
+from trainstat.integrations.jax import loss_value
+from trainstat.integrations.jax.device import Call, Follower
 from trainstat.integrations.jax.programs import Output, Program, Shapes
-from trainstat.integrations.jax.updates import OutsideUpdates
+from trainstat.integrations.jax.updates import Updates
 from trainstat.model.phases import BACKWARD, COMMUNICATION, EVALUATION
 from trainstat.model.values import Values
 from trainstat.runtime import clock, process, threads, words
@@ -24,7 +25,6 @@ from trainstat.tracking.threads import Thread, blame, local, serials
 
 _BACKWARD = words.slot(BACKWARD)
 _LEAST_EAGER = 3  # gradients outside `jit`; fewer may be a check before training
-_MAX_ROUNDING = 0.01  # of a loss that is read from a running total
 _MAX_MODELS = 4  # that a step trains, each with a program of its own
 
 current: "Monitor | None" = None
@@ -50,7 +50,6 @@ class Monitor:
         self.is_on = True
         self.trained: Shapes = frozenset()
         self.usual: Usual | None = None  # until anything else trains or evaluates
-        self.applied: int | None = 0  # gradients; None once that is unknown
         self.compiled_at = 0.0
         self._follower: Follower | None = None
         self._latest: Program | None = None  # to train
@@ -60,8 +59,7 @@ class Monitor:
         self._evaluation: e.Epoch | None = None
         self._evaluated_at = 0.0
         self._evaluator: Thread | None = None  # which stays in that phase between its calls
-        self.accumulates: int | None = 1
-        self._outside = OutsideUpdates()
+        self._updates = Updates()
         store.sources.insert(0, self._state_updates)  # before the log is read
         store.refreshers.append(self._refresh)
         store.closers.append(self.close)
@@ -116,14 +114,14 @@ class Monitor:
             thread.end(e.BackwardEnded(now, serial, program.flops), channels)
             if place == 1:
                 self._step(program, now, serial)
-                if program.updates == 0 and self._outside.see(inputs[program.weight]):
-                    self._apply(1)
+                if program.updates == 0:
+                    self._updates.see(inputs[program.weight])
         elif phase == EVALUATION:
             self._evaluate(program, began, now)
         else:
             thread.record(e.Progressed(now, serial), channels)
             if program.accumulates != 1:
-                self.accumulates = program.accumulates
+                self._updates.accumulates = program.accumulates
 
     def ran_again(self, usual: Usual, thread: Thread, result: Any) -> None:
         """`ran`, with few calls: each finds the caches cold."""
@@ -137,8 +135,8 @@ class Monitor:
             e.Drew(now, serial, epoch, program.samples, program.tokens),
             e.Stepped(now, serial, epoch),
         )
-        if self.applied is not None:
-            self.applied += usual.updates
+        if (updates := self._updates).applied is not None:
+            updates.applied += usual.updates
         if len(channel.items) > channel.limit:
             channel.fold()
 
@@ -223,11 +221,11 @@ class Monitor:
                 return len(self._others) + 1
             if earlier := self._others.get(program.trains):  # it makes the steps, as now shows
                 self._step(earlier, began, local.thread.serial)
-            self._outside.weight = None
+            self._updates.weight = None
         self._others.clear()
         latest, self._latest, self.trained = self._latest, program, program.trains
         if program.updates != 0:
-            self.accumulates = program.accumulates
+            self._updates.accumulates = program.accumulates
         devices = (self._follower or self._follow()).devices = program.devices
         if program.dtype and (
             not latest or (latest.dtype, latest.devices) != (program.dtype, devices)
@@ -240,7 +238,7 @@ class Monitor:
             drew = e.Drew(now, serial, epoch, program.samples, program.tokens)
             self.log.channel.items += drew, e.Stepped(now, serial, epoch)
         if program.updates != 0:
-            self._apply(program.updates)
+            self._updates.apply(program.updates)
 
     def _evaluate(self, program: Program, began: float, now: float) -> None:
         thread, channels = local.thread, self.log.channels
@@ -255,25 +253,11 @@ class Monitor:
         self.log.add(e.Stepped(now, thread.serial, epoch))
         self._evaluated_at = now
 
-    def _apply(self, gradients: int | None) -> None:
-        self.applied = (
-            None if gradients is None or self.applied is None else self.applied + gradients
-        )
-
     def _show_loss(self, program: Program, place: int, total: Any, output: Any) -> None:
-        """Several are those of whole steps in a `scan`, or of a step's micro-batches or devices."""
-        losses = on_host(output)
-        if losses.size > 1:
-            losses = losses[..., -1].mean() if (program.updates or 0) > 1 else losses.mean()
-        total = float(on_host(total) if isinstance(total, jax.Array) else total)
-        loss, divisor = losses.item() - total, round(program.divisor, 3)
-        precision = float(jax.numpy.finfo(output.dtype).eps)  # type: ignore[no-untyped-call]
-        if abs(total) * precision > abs(loss) * _MAX_ROUNDING:
-            return
-        passes = (self.accumulates or 1) * (1 if program.updates else self._outside.passes)
-        key = "loss" if place == 1 else f"loss_{place}"
-        loss *= passes if passes == divisor else 1
-        self.log.add(e.Measured(clock.monotonic(), 0, key, loss))
+        passes = self._updates.passes_in_each(are_outside=not program.updates)
+        if (loss := loss_value.read(program, output, total, passes)) is not None:
+            key = "loss" if place == 1 else f"loss_{place}"
+            self.log.add(e.Measured(clock.monotonic(), 0, key, loss))
 
     def _follow(self) -> Follower:
         follower = self._follower = Follower(self.store, local.thread.serial)
@@ -289,10 +273,8 @@ class Monitor:
         return follower
 
     def _state_updates(self) -> dict[str, Values]:
-        applied = self.applied
-        if self.is_on and self.trained and applied is not None and self.accumulates:
-            applied += self._outside.has_one_more()
-            self.log.add(e.Stated(clock.monotonic(), 0, applied // self.accumulates))
+        if self.is_on and self.trained and (count := self._updates.count()) is not None:
+            self.log.add(e.Stated(clock.monotonic(), 0, count))
         return {}
 
     def _refresh(self, final: bool) -> None:
