@@ -1,5 +1,6 @@
 """Kernels from outside PyTorch, whose products no operator shows."""
 
+import inspect
 import re
 import sys
 from types import FrameType
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from msgspec import Struct
+from torch.autograd.function import FunctionMeta
 from torch.utils._pytree import tree_leaves
 
 _PRODUCT_NAME = re.compile("attn|attention|matmul|gemm|linear|conv(?!ert)", re.IGNORECASE)
@@ -14,7 +16,6 @@ _PRODUCT_NAME = re.compile("attn|attention|matmul|gemm|linear|conv(?!ert)", re.I
 KNOWN_NAMESPACES = re.compile("aten|prims|profiler|fsdp|torchvision|_?c10d|_dtensor|streams")
 _OWN_MODULES = {"torch", *sys.stdlib_module_names} - {"ctypes", "_ctypes"}
 _EXITS = {"numpy", "data_ptr", "_to_dlpack"}  # by which a tensor's memory leaves PyTorch
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _OPERATORS = (
     torch._ops.OpOverload.__call__.__code__,
     torch._ops.OpOverloadPacket.__call__.__code__,
@@ -66,6 +67,7 @@ class Tracer:
     def __init__(self, watch: Any) -> None:
         self._watch, self._calls = watch, 0
         self._open: list[_Open] = []
+        self._applied: Any = None  # the autograd function whose `forward` is about to be called
 
     def switch(self, *, on: bool) -> None:
         """The program's own profiler has the right of way."""
@@ -76,6 +78,8 @@ class Tracer:
         try:
             if event == "call":
                 self._called(frame)
+            elif event == "c_call" and isinstance(argument.__self__, FunctionMeta):
+                self._applied = argument.__self__
             elif not self._open:
                 return
             elif event == "c_call":
@@ -92,14 +96,18 @@ class Tracer:
         self._watch.spent += _CALL_SECONDS
         if self._calls >= _MAX_CALLS:
             self.switch(on=False)
-        elif (is_operator := frame.f_code in _OPERATORS) or frame.f_code is _APPLY:
-            local = frame.f_locals
-            name = (
-                str(local.get("self", local.get("self_"))) if is_operator else local["cls"].__name__
-            )
-            if not (is_operator and KNOWN_NAMESPACES.match(name)):
-                inputs = _shapes((local["args"], local["kwargs"]))
-                self._open.append(_Open(frame, name, inputs, self._watch.products, is_operator))
+        elif frame.f_code in _OPERATORS:
+            name = str(frame.f_locals.get("self", frame.f_locals.get("self_")))
+            if not KNOWN_NAMESPACES.match(name):
+                self._began(frame, name, is_operator=True)
+        elif self._applied and frame.f_code is getattr(self._applied.forward, "__code__", None):
+            function, self._applied = self._applied, None
+            self._began(frame, function.__name__, is_operator=False)
+
+    def _began(self, frame: FrameType, name: str, *, is_operator: bool) -> None:
+        names, rest, keywords, values = inspect.getargvalues(frame)
+        inputs = _shapes([values[each] for each in (*names, rest, keywords) if each])
+        self._open.append(_Open(frame, name, inputs, self._watch.products, is_operator))
 
     def _returned(self, call: _Open, result: object) -> None:
         is_silent = call.products == self._watch.products

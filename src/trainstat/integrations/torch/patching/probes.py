@@ -20,6 +20,8 @@ channels: list[Channel] = []  # of their logs
 _probes: dict[tuple[str, str], Probe] = {}
 _faults: list[str] = []  # of the probes that are off for them
 in_backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside of one
+# The older function logs a warning in the versions that have the newer.
+_is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_trace.is_fx_tracing)
 
 
 def record(event: Event) -> None:
@@ -46,7 +48,7 @@ def is_traced() -> bool:
         keys: Any = torch._C._TorchDispatchModeKey
         if any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY)):
             return True
-    return bool(_get_tracing_state() or _symbolic_trace._is_fx_tracing_flag or is_compiling())
+    return bool(_get_tracing_state() or _is_fx_tracing() or is_compiling())
 
 
 def is_imaginary(tensor: Any) -> bool:
