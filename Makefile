@@ -10,7 +10,7 @@ FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|nvidia|opentelemetry|
 # The tests that need only Python. Most wait on other processes, so more workers than cores pay.
 QUICK := -n 6 --dist worksteal -m "not full"
 
-.PHONY: demo test test-all test-core test-gpu test-lowest-torch test-collector lint bench soak generate tools
+.PHONY: demo test test-all test-core test-gpu test-lowest-torch test-newest-torch test-collector lint bench soak generate tools
 
 demo: .venv/.demo  ## Run the demo, for example with ARGS="--ranks 4"
 	$(BIN)/trainstat demo $(ARGS)
@@ -39,7 +39,14 @@ test-lowest-torch:
 	$(PYTHON) -m venv --clear .venv-torch
 	.venv-torch/bin/pip install -q "pip>=25.1"
 	.venv-torch/bin/pip install -q -e . --group test "numpy<2" $(shell grep -oE 'torch>=[0-9.]+' pyproject.toml | tr '>' =)
-	.venv-torch/bin/pytest $(addprefix tests/integrations/,test_automatic.py test_unchanged.py torch/test_finder.py torch/test_usual_steps.py) -k "core or test_finder or test_usual" $(ARGS)
+	.venv-torch/bin/pytest $(addprefix tests/integrations/,test_automatic.py test_unchanged.py torch/test_finder.py torch/test_losses.py torch/test_usual_steps.py) -k "core or not test_automatic" $(ARGS)
+
+# The integrations' tests, on the newest PyTorch that pip finds.
+test-newest-torch:
+	$(PYTHON) -m venv --clear .venv-torch
+	.venv-torch/bin/pip install -q "pip>=25.1"
+	.venv-torch/bin/pip install -q -e ".[demo,lightning,transformers]" --group test peft
+	.venv-torch/bin/pytest -n 3 --dist worksteal tests/integrations --ignore tests/integrations/jax $(ARGS)
 
 # The first run builds an OpenTelemetry Collector, which takes a few minutes.
 test-collector: .venv/.dev tools .tools/usr/bin/otelcol

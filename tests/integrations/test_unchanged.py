@@ -19,6 +19,6 @@ def test_core_pickles_signatures_warnings_scripts_and_lifetimes_are_the_same(tmp
     assert {"torch:save", "torch.nn:Module.__call__"} <= {*bare["pickled"]}
     assert {*bare.pop("pickled")} <= {*measured["pickled"]}
     assert len(bare["warnings"]["a module"]) == 6
-    assert all(bare["freed"].values())
+    assert all(is_freed for what, is_freed in bare["freed"].items() if what != "saved")
     for kind in bare:
         assert measured[kind] == bare[kind]

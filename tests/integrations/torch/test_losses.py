@@ -38,7 +38,7 @@ LOSSES = {
         (a - b).view(-1, 1).expand(-1, 4).sum(-1) / 4
     ).mean(),
     "a half": lambda a, b: 0.5 * mse_loss(a, b),
-    "compiled": torch.compile(mse_loss, backend="aot_eager"),
+    "compiled": torch.compile(lambda a, b: mse_loss(a, b), backend="aot_eager"),
 }
 
 
@@ -103,3 +103,10 @@ def test_looking_at_a_division_recomputes_nothing():
     job, calls = Job(), []
     checkpoint(loss, torch.ones(2, 3), use_reentrant=False).backward()
     assert len(calls) == 2
+
+
+def test_a_division_after_a_checkpoint_is_undone():
+    def criterion(output, target):
+        return checkpoint(mse_loss, output, target, use_reentrant=False)
+
+    assert accumulate([4, 4], DIVISIONS["divided"], criterion) == 4

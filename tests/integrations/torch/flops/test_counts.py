@@ -22,9 +22,9 @@ def outcome(job, monkeypatch):
 
     graphs, original = [], OutputGraph._call_user_compiler
 
-    def compiling(self, module, inputs):
+    def compiling(self, module, *inputs):
         graphs.append(module.print_readable(print_output=False))
-        return original(self, module, inputs)
+        return original(self, module, *inputs)
 
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()

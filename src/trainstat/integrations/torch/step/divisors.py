@@ -1,10 +1,12 @@
 """The constants that a loss was last divided by, read from the end of its graph."""
 
 from math import prod
+from threading import get_ident
 from typing import Any
 
 import torch
 
+from trainstat.integrations.torch.flops.watch import nodes_made
 from trainstat.integrations.torch.patching.probe import Probe
 from trainstat.integrations.torch.patching.probes import declare
 
@@ -17,7 +19,9 @@ _MEANS = ("MeanBackward0", "MeanBackward1")
 _SAME_SIZE = ("NegBackward0", "ToCopyBackward0", "CloneBackward0", "AliasBackward0")
 _RESHAPES = ("ViewBackward0", "SqueezeBackward0", "UnsqueezeBackward0")
 
-_hooks_are_used = False  # on saved tensors
+# In older versions of PyTorch, a saved tensor does not say whether it has a hook.
+_open_hooks = 0
+_hooks_ended: tuple[int, int] | None = None  # on which thread, and at which of its nodes
 
 
 def of(roots: Any) -> tuple[float, ...]:
@@ -64,18 +68,30 @@ def _inputs(node: Any) -> list[Any]:
     return [operand for operand, _ in node.next_functions if operand is not None]
 
 
-def _constant(node: Any, operand: str) -> float:
-    """0 if reading it would wait for a device, or run a hook such as checkpointing's."""
+def _saved(node: Any, operand: str) -> Any:
+    """None if reading it would run a hook, such as checkpointing's."""
     saved = getattr(node, f"_raw_saved_{operand}", None)
-    if saved is not None and getattr(saved, "unpack_hook", _hooks_are_used):
-        return 0
+    if saved is not None and getattr(saved, "unpack_hook", _may_have_hooks(node)):
+        return None
     try:
-        value = getattr(node, f"_saved_{operand}", None)
+        return getattr(node, f"_saved_{operand}", None)
     except RuntimeError:  # freed or changed in place, which the backward pass will say
-        return 0
+        return None
+
+
+def _constant(node: Any, operand: str) -> float:
+    """0 if it cannot be read, or only by waiting for a device."""
+    value = _saved(node, operand)
     if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
         value = value.item()
-    return value if type(value) in (int, float) else 0  # type: ignore[return-value]
+    return value if type(value) in (int, float) else 0
+
+
+def _may_have_hooks(node: Any) -> bool:
+    if _open_hooks or _hooks_ended is None:
+        return _open_hooks > 0
+    thread, number = _hooks_ended
+    return thread != get_ident() or node._sequence_nr() < number
 
 
 def _rounded(divisor: float) -> float:
@@ -103,20 +119,23 @@ def _summed(node: Any) -> tuple[int, ...]:
 
 
 def _input_shape(node: Any) -> Any:
-    """Empty for a loss function in older versions of PyTorch, which do not tell it."""
     source, output = next(each for each in node.next_functions if each[0] is not None)
     if metadata := getattr(source, "_input_metadata", None):
         return metadata[output].shape
-    return getattr(node, "_saved_self_sym_sizes", ())
+    # Older versions of PyTorch tell it only by what the node has saved.
+    return getattr(node, "_saved_self_sym_sizes", ()) or getattr(_saved(node, "self"), "shape", ())
 
 
 @declare("hooks on saved tensors", "torch")
 def _hooks(probe: Probe, _: object) -> None:
-    """In older versions of PyTorch, a saved tensor does not say whether it has one."""
+    def entered(*_: object) -> None:
+        global _open_hooks
+        _open_hooks += 1
 
-    def made(*_: object) -> None:
-        global _hooks_are_used
-        _hooks_are_used = True
+    def left(*_: object) -> None:
+        global _open_hooks, _hooks_ended
+        _open_hooks, _hooks_ended = max(_open_hooks - 1, 0), (get_ident(), nodes_made())
 
     if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
-        probe.wrap(torch.autograd.graph, "saved_tensors_hooks.__init__", made)
+        probe.wrap(torch.autograd.graph, "saved_tensors_hooks.__enter__", entered)
+        probe.wrap(torch.autograd.graph, "saved_tensors_hooks.__exit__", left)
