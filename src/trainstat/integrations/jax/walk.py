@@ -101,8 +101,10 @@ class Walk:
         return [self._result(equation, each, operands, scope) for each in equation.outvars]
 
     def _scan(self, equation: Any, operands: list[Value], scope: Scope) -> list[Value]:
-        settings, in_model = equation.params, scope.part is not Part.OUTSIDE
-        length, whole = settings["length"], settings["num_consts"] + settings["num_carry"]
+        """What is sliced or stacked has one dimension more than in the body. The rest is whole."""
+        body, length = equation.params["jaxpr"].jaxpr, equation.params["length"]
+        in_model = scope.part is not Part.OUTSIDE
+        whole = _alike(equation.invars, body.invars)
         slices = [
             replace(each, shape=each.shape[1:], slices=each.slices * (length if in_model else 1))
             for each in operands[whole:]
@@ -112,9 +114,9 @@ class Walk:
             turns=scope.turns * length,
             passes=scope.passes * (1 if in_model else length),
         )
-        body, update = settings["jaxpr"].jaxpr, self.update
+        update, carries = self.update, _alike(equation.outvars, body.outvars)
         results = self._jaxpr(body, operands[:whole] + slices, inner)
-        for carried, variable in zip(results[: settings["num_carry"]], body.outvars, strict=False):
+        for carried, variable in zip(results[:carries], body.outvars, strict=False):
             if carried.made_by == "add" and variable not in roots.nearness and length > 1:
                 carried.is_multiple |= self.update is not update
                 carried.added_to = 0
@@ -260,6 +262,10 @@ def _signature(code: Any) -> tuple[list[Shape], list[Shape]]:
 
 def _shape(variable: Any) -> Shape:
     return getattr(variable.aval, "shape", ())
+
+
+def _alike(outer: Any, inner: Any) -> int:
+    return sum(_shape(a) == _shape(b) for a, b in zip(outer, inner, strict=True))
 
 
 def _ratio(whole: Shape, part: Shape) -> int:
