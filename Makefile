@@ -10,7 +10,7 @@ FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|nvidia|opentelemetry|
 # The tests that need only Python. Most wait on other processes, so more workers than cores pay.
 QUICK := -n 6 --dist worksteal -m "not full"
 
-.PHONY: demo test test-all test-core test-gpu test-lowest-torch test-newest-torch test-collector lint bench soak generate tools
+.PHONY: demo test test-all test-core test-gpu test-lowest-torch test-newest-torch test-newest-jax test-collector lint bench soak generate tools
 
 demo: .venv/.demo  ## Run the demo, for example with ARGS="--ranks 4"
 	$(BIN)/trainstat demo $(ARGS)
@@ -47,6 +47,13 @@ test-newest-torch:
 	.venv-torch/bin/pip install -q "pip>=25.1"
 	.venv-torch/bin/pip install -q -e ".[demo,lightning,transformers]" --group test peft
 	.venv-torch/bin/pytest -n 3 --dist worksteal tests/integrations --ignore tests/integrations/jax $(ARGS)
+
+# JAX's tests on its newest release, which needs a new Python, for example PYTHON=python3.13.
+test-newest-jax:
+	$(PYTHON) -m venv --clear .venv-jax
+	.venv-jax/bin/pip install -q "pip>=25.1"
+	.venv-jax/bin/pip install -q -e ".[jax]" --group test flax optax orbax-checkpoint
+	.venv-jax/bin/pytest -n 2 tests/integrations/jax -k "not dataloader" $(ARGS)
 
 # The first run builds an OpenTelemetry Collector, which takes a few minutes.
 test-collector: .venv/.dev tools .tools/usr/bin/otelcol

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any  # noqa: F401
 
 _TOLD = "_TRAINSTAT_MISSING"  # keeps each rank and worker from saying it again
-_THIS = "this version of trainstat"
+_THIS = "this or a newer version of trainstat"
 _FRAMEWORKS = {
     "torch": ("PyTorch", "trainstat.integrations.automatic"),
     "jax": ("JAX", "trainstat.integrations.jax.automatic"),
