@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 from tests.integrations.test_automatic import PROGRAMS, RUN
 
@@ -19,6 +20,8 @@ def test_core_pickles_signatures_warnings_scripts_and_lifetimes_are_the_same(tmp
     assert {"torch:save", "torch.nn:Module.__call__"} <= {*bare["pickled"]}
     assert {*bare.pop("pickled")} <= {*measured["pickled"]}
     assert len(bare["warnings"]["a module"]) == 6
-    assert all(is_freed for what, is_freed in bare["freed"].items() if what != "saved")
+    kept = [what for what, is_freed in bare["freed"].items() if not is_freed]
+    is_older = [*map(int, version("torch").split(".")[:2])] < [2, 13]
+    assert kept == [] or (is_older and kept == ["saved"])  # some keep a saved tensor themselves
     for kind in bare:
         assert measured[kind] == bare[kind]
