@@ -1,7 +1,6 @@
 """The constants that a loss was last divided by, read from the end of its graph."""
 
 from math import prod
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from trainstat.integrations.torch.flops.watch import nodes_made
 from trainstat.integrations.torch.patching.probe import Probe
 from trainstat.integrations.torch.patching.probes import declare
+from trainstat.runtime.threads import get_ident
 
 _MAX_NODES = 64
 _SUM = 2  # as a loss function's reduction
