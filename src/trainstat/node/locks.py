@@ -112,7 +112,8 @@ def read(path: Path, size: int) -> bytes:
 def has_server(directory: Path) -> bool:
     """Whether anyone has `port.lock`. Asking creates nothing."""
     try:
-        with FileIO(directory / "port.lock", opener=private) as file:
+        # A forked child would keep the lock.
+        with forks.postponed(), FileIO(f"{directory}/port.lock", opener=private) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return error.errno in _TAKEN

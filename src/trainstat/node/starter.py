@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 from trainstat.node import daemon, directory, network, signature, vigil
 from trainstat.node.alone import LoneServer
-from trainstat.node.locks import is_held, take_port_lock
+from trainstat.node.locks import has_server, is_held, take_port_lock
 from trainstat.node.protection import Protection
 from trainstat.node.server import TICK_SECONDS, NodeServer, take_port
 from trainstat.outputs import http
@@ -47,7 +47,7 @@ class ServerStarter(Worker):
         super().start()
 
     def job(self) -> bool:
-        if time.monotonic() < self._check_due and self._port_is_locked():
+        if time.monotonic() < self._check_due and has_server(self._directory):
             return True
         self.interval, self._check_due = TICK_SECONDS, 0.0
         self._check_launch()
@@ -59,7 +59,7 @@ class ServerStarter(Worker):
             if self._alone and not self._can_share():
                 return True
             self._stop_serving_alone()
-            is_free = not is_held(self._directory / "serve.lock") and not self._port_is_locked()
+            is_free = not (is_held(self._directory / "serve.lock") or has_server(self._directory))
             if is_free and (refusal := self._protection.refusal()):
                 return self._refused(refusal)
             if is_free and (taken := take_port(self._endpoint)):
@@ -95,13 +95,6 @@ class ServerStarter(Worker):
             self._launched.close()
         with suppress(OSError):
             self._protection.lock.release(delete=True)
-
-    def _port_is_locked(self) -> bool:
-        with suppress(OSError):  # the full check says what is wrong
-            if (lock := take_port_lock(self._directory)) is None:
-                return True
-            lock.close()
-        return False
 
     def _refused(self, problem: str) -> bool:
         self._refusals, self._problem = self._refusals + 1, problem
