@@ -12,20 +12,17 @@ from trainstat.store.faults import Faults
 from trainstat.store.worker import Worker
 from trainstat.tracking.threads import local
 
-ITEMS = [*range(1000)]
 
-
-class Folder(Worker):
+class Once(Worker):
     interval = 0.01
 
-    def __init__(self, items=ITEMS):
+    def __init__(self, gives_way):
         super().__init__("test", Faults())
-        self.items, self.runs = items, SimpleQueue()
+        self.gives_way, self.runs = gives_way, SimpleQueue()
 
     def job(self):
         self.interval = None
-        lulls.take_time(len(self.items))
-        self.runs.put([*lulls.paced(self.items)])
+        self.runs.put("ran")
         return True
 
 
@@ -35,53 +32,53 @@ def start(monkeypatch):
     monkeypatch.setattr(local.thread, "learns", True)
     workers = []
 
-    def start(*arguments):
-        workers.append(worker := Folder(*arguments))
+    def start(gives_way=True):
+        workers.append(worker := Once(gives_way))
         worker.start()
         return worker
 
     yield start
     for worker in workers:
         assert worker.request(last=True).wait(time.monotonic() + 60)
-    assert not lulls.waiting
+        assert worker.request not in lulls.waiting
 
 
-def test_work_waits_for_a_backward_pass_and_is_done_in_pieces(start):
+def test_work_waits_for_a_backward_pass(start):
     worker = start()
-    wait_for(lambda: lulls.waiting)
+    wait_for(lambda: worker.request in lulls.waiting)
     local.thread.enter(FORWARD, ())
     local.thread.leave(FORWARD, ())
-    assert lulls.waiting
+    assert worker.request in lulls.waiting
+    assert worker.runs.empty()
     local.thread.enter(BACKWARD, ())
-    pieces = worker.runs.get(timeout=60)
     local.thread.leave(BACKWARD, ())
-    assert max(map(len, pieces)) == lulls.PIECE
-    assert [item for piece in pieces for item in piece] == ITEMS
+    assert worker.runs.get(timeout=60) == "ran"
 
 
 def test_a_request_does_not_wait_for_a_lull(start):
     worker = start()
-    wait_for(lambda: lulls.waiting)
+    wait_for(lambda: worker.request in lulls.waiting)
     assert worker.request().wait(time.monotonic() + 60)
-    assert sum(map(len, worker.runs.get())) == len(ITEMS)
-    assert worker.runs.get() == [ITEMS]
+    assert worker.runs.qsize() == 1
 
 
 def test_work_is_done_if_no_lull_comes(start, monkeypatch):
     monkeypatch.setattr(lulls, "PATIENCE", 0.01)
-    assert sum(map(len, start().runs.get(timeout=60))) == len(ITEMS)
+    assert start().runs.get(timeout=60) == "ran"
 
 
-def test_little_work_is_done_at_once(start):
-    assert start([1, 2]).runs.get(timeout=60) == [[1, 2]]
+def test_work_that_falls_due_in_a_lull_is_done_at_once(start):
+    local.thread.enter(BACKWARD, ())
+    try:
+        assert start().runs.get(timeout=60) == "ran"
+    finally:
+        local.thread.leave(BACKWARD, ())
+
+
+def test_light_work_is_done_at_once(start):
+    assert start(gives_way=False).runs.get(timeout=60) == "ran"
 
 
 def test_nothing_waits_in_a_job_without_backward_passes(start):
     local.thread.learns = False
-    assert start().runs.get(timeout=60) == [ITEMS]
-
-
-@pytest.mark.usefixtures("start")
-def test_the_jobs_own_threads_never_wait():
-    lulls.take_time(len(ITEMS))
-    assert [*lulls.paced(ITEMS)] == [ITEMS]
+    assert start().runs.get(timeout=60) == "ran"

@@ -6,9 +6,9 @@ Of those the state sees only the last, so that it ends as if it had seen all.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import compress, count, cycle, repeat
+from itertools import cycle, groupby, repeat
 from math import isclose, isfinite
-from operator import attrgetter, ne, sub
+from operator import attrgetter, sub
 from typing import Any
 
 from msgspec import Struct
@@ -17,7 +17,6 @@ from trainstat.adapters.loop import Batch, Step
 from trainstat.fold import events as e
 from trainstat.fold.state import State
 from trainstat.model.phases import COMMUNICATION, FORWARD
-from trainstat.runtime import lulls
 
 FEWEST = 6  # steps in a run
 _TRIES = 4  # steps, within which a run must have become steady
@@ -59,11 +58,9 @@ _SHAPES: dict[type, Callable[[Any], object]] = {
 def apply(state: State, events: list[e.Event]) -> None:
     done = 0
     for start, size, steps in _runs(events):
-        for piece in lulls.paced(events[done : start + 1]):
-            state.apply(piece)
+        state.apply(events[done : start + 1])
         done = start + _apply_run(state, events[start : start + steps * size + 1], size)
-    for piece in lulls.paced(events[done:]):
-        state.apply(piece)
+    state.apply(events[done:])
 
 
 def _runs(events: list[e.Event]) -> Iterator[tuple[int, int, int]]:
@@ -78,15 +75,23 @@ def _runs(events: list[e.Event]) -> Iterator[tuple[int, int, int]]:
         if not size:
             start += 1
             continue
-        steps, enough = 1, start + FEWEST * size
-        if kinds[start:enough] == kinds[start : start + size] * FEWEST:
-            first = [_SHAPES.get(kinds[at], id)(events[at]) for at in range(start, start + size)]
-            rest = (_SHAPES.get(kinds[at], id)(events[at]) for at in range(start, len(events)))
-            end = next(compress(count(start), map(ne, cycle(first), rest)), len(events))
-            steps = (end - 1 - start) // size
-        if steps >= FEWEST:
+        # A few first, so that steps which always differ cost little.
+        if _like_steps(events[start : start + FEWEST * size + 1], size) == FEWEST:
+            steps = _like_steps(events[start:], size)
             yield start, size, steps
-        start += size * (steps if steps >= FEWEST else FEWEST)
+        else:
+            steps = FEWEST
+        start += size * steps
+
+
+def _like_steps(events: list[e.Event], size: int) -> int:
+    """How many of the first steps are alike, and followed by the draw of one more."""
+    end = len(events)
+    for at in range(size):
+        for key in (type, _SHAPES.get(type(events[at]), id)):
+            _, alike = next(groupby(events[at:end:size], key))
+            end = min(end, at + size * len([*alike]))
+    return (end - 1) // size
 
 
 def _step_size(events: list[Any]) -> int:
@@ -106,7 +111,6 @@ def _apply_run(state: State, run: list[Any], size: int) -> int:
         added = form, seen.counts_since(before)
         is_steady, earlier = added == earlier and _is_settled(state, step), added
         if is_steady and seen.follows(before, form, _times(step, size)):
-            lulls.give_way()
             state.apply(run[-size:])
             seen.repeat(before, form, _times(run[done:], size))
             return len(run)
@@ -114,7 +118,6 @@ def _apply_run(state: State, run: list[Any], size: int) -> int:
 
 
 def _apply_step(state: State, step: list[Any]) -> _Form:
-    lulls.give_way()
     phases = []
     for event in step[1:]:
         phases.append(state.timeline.phase)

@@ -14,7 +14,6 @@ from trainstat.fold.device import Lag
 from trainstat.fold.events import TRAIN, DeviceLost, Event, Reached
 from trainstat.fold.state import State
 from trainstat.model.values import Labelled, Values, apply, merge, metric_of
-from trainstat.runtime import lulls
 from trainstat.store.store import RANK
 
 _FROM_DEVICE = catalog.ON_DEVICE | {m: m for m in (catalog.FORWARD_DURATION, catalog.DEVICE_PHASE)}
@@ -29,10 +28,8 @@ class Ledger(Struct, frozen=True):
 
     def fold(self, events: list[Event]) -> "Ledger":
         state = _copy(self.state)
-        lulls.give_way()
         repeats.apply(state, events)
         state.flops.warn(state.undeclared_name())
-        lulls.give_way()
         books = {}
         for (_, kind), book in state.books.open.items():
             values, memo = self.books.get(book.serial, ({}, None))
@@ -90,7 +87,6 @@ class Totals(Struct, frozen=True):
     device: Behind | None = None
 
     def fold(self, events: list[Event]) -> "Totals":
-        lulls.take_time(len(events))
         if self.device:
             is_lost = DeviceLost in map(type, events)
             return Totals(self.host.fold(events), None if is_lost else self.device.fold(events))

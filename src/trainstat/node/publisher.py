@@ -14,7 +14,7 @@ from trainstat.node.locks import Lock
 from trainstat.node.notes import Note
 from trainstat.node.slots import Slot, claim, claim_tentatively
 from trainstat.outputs.reporter import Reporter
-from trainstat.runtime import account, lulls, threads
+from trainstat.runtime import account, threads
 from trainstat.runtime.config import Endpoint
 from trainstat.store.worker import Worker
 
@@ -23,7 +23,7 @@ _GREETING_SECONDS = 0.5  # for a server that already runs
 
 
 class Publisher(Worker):
-    interval = 1.0
+    interval, gives_way = 1.0, True
 
     def __init__(self, reporter: Reporter, endpoint: Endpoint) -> None:
         super().__init__("publish", reporter.faults)
@@ -50,7 +50,6 @@ class Publisher(Worker):
     def job(self) -> bool:
         self._write_note()  # first, since a snapshot waits for the watchers
         snapshot = self._reporter.snapshot()
-        lulls.give_way()
         try:
             directory.prepare(self._directory)
             if snapshot is None or self._reporter.is_withdrawn:

@@ -24,7 +24,7 @@ from trainstat.outputs.otlp_ledger import Ledger
 from trainstat.outputs.otlp_message import GONE, Encoder
 from trainstat.outputs.otlp_transport import NotDelivered, one_line
 from trainstat.outputs.reporter import Reporter
-from trainstat.runtime import clock
+from trainstat.runtime import clock, lulls
 from trainstat.runtime.threads import SimpleQueue, take
 from trainstat.store.faults import Faults
 from trainstat.store.worker import Ticket, Worker
@@ -42,6 +42,8 @@ _jitter = random.SystemRandom()  # the module's own generator is the job's, and 
 
 class Pusher(Worker):
     """Pushes now and then, on request, and a last time. Subclasses say what."""
+
+    gives_way = True
 
     def __init__(self, target: Target, faults: Faults) -> None:
         super().__init__("otlp", faults)
@@ -241,7 +243,7 @@ class GaugePusher(Pusher):
 class _Follower(Worker):
     """Keeps the rank's history between pushes, which may be minutes apart."""
 
-    interval = STRETCH_SECONDS + 0.1
+    interval, gives_way = STRETCH_SECONDS + 0.1 + lulls.PATIENCE, True
 
     def __init__(self, reporter: Reporter, facts: OwnFacts) -> None:
         super().__init__("facts", reporter.faults)

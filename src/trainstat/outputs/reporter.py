@@ -11,7 +11,7 @@ from trainstat.model.phases import COMMUNICATION, STARTUP
 from trainstat.model.snapshot import Point, Snapshot
 from trainstat.model.values import Histogram, Labelled, metric_of
 from trainstat.outputs.subjects import Subject, ThisProcess
-from trainstat.runtime import clock, config, launcher, lulls, threads
+from trainstat.runtime import clock, config, launcher, threads
 from trainstat.store.faults import Faults
 from trainstat.store.store import RANK, Store
 from trainstat.version import __version__
@@ -78,7 +78,6 @@ class Reporter:
             self.store.watchers.poll()
             live = self._read(None)
             reading = self._final or live  # `end` may have come, and the store been cleared
-        lulls.give_way()
         with self._resolving:
             if (identity := self._identify(reading)) is None:
                 return None

@@ -93,19 +93,16 @@ class Store:
                 f"{MAX_NAMES}. Keep ids and step numbers out of names, or remove() old ones",
                 key="name_limit",
             )
-        recorded = []  # read first, since a source may wait for a lull
+        names: dict[str, Values] = {}
+        for read in [*self.sources]:
+            for name, values in read().items():
+                merge(names.setdefault(name, {}), values)
         for channels in self.channels.values():
             for name, channel in {**channels}.items():  # not `copy`: see `Channel.fold`
-                recorded.append((name, channel.read()))
+                merge(names.setdefault(name, {}), channel.read())
                 for problem in channel.problems():
                     message = f"dropped a value of {name!r} that cannot be counted: {problem}"
                     self.faults.report("internal", message, key=("dropped", name))
-        names: dict[str, Values] = {}
-        for name, values in [
-            *(each for read in self.sources for each in read().items()),
-            *recorded,
-        ]:
-            merge(names.setdefault(name, {}), values)
         return names
 
     def refresh(self, *, final: bool = False) -> None:

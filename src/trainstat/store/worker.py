@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty
 from time import monotonic
 
@@ -31,13 +32,13 @@ class Worker:
     """Runs `job` on request and every `interval` seconds. Subclasses say what the job is."""
 
     interval: float | None = None
+    gives_way = False  # a run that only the interval brings about waits for a lull
 
     def __init__(self, name: str, faults: Faults) -> None:
         self.faults = faults
         self._name = f"trainstat-{name}"
         self._requests: threads.SimpleQueue[Ticket] = threads.SimpleQueue()
         self._busy_since: float | None = None
-        self._pace = lulls.Pace()  # nobody waits for a run that only the interval brought about
 
     def job(self) -> bool:
         """Do the work once, and return whether it succeeded."""
@@ -57,7 +58,6 @@ class Worker:
         """Ask for a run that starts after this call; with `last`, the thread ends after it."""
         ticket = Ticket(last=last)
         self._requests.put(ticket)
-        self._pace.hurry()
         return ticket
 
     def busy_for(self) -> float:
@@ -66,28 +66,31 @@ class Worker:
 
     def _run(self) -> None:
         last, took = False, 0.0
-        pace = lulls.paces[threads.get_ident()] = self._pace
         while not last:
-            tickets, pace.is_hurried, pace.until = [], False, 0.0
-            try:
-                # Keep to the interval, but never spend more than half of the time working.
-                pause = self.interval and max(self.interval - took, min(took, self.interval))
-                tickets.append(threads.take(self._requests, pause))
-                while True:
-                    tickets.append(self._requests.get_nowait())
-            except Empty:
-                last = any(ticket.last for ticket in tickets)
-            if tickets:
-                pace.hurry()
+            # Keep to the interval, but never spend more than half of the time working.
+            pause = self.interval and max(self.interval - took, min(took, self.interval))
+            tickets, due = self._requests_within(pause), monotonic()
+            if self.gives_way and not tickets and lulls.is_coming():
+                lulls.waiting.add(self.request)
+                tickets = self._requests_within(lulls.PATIENCE)
+                lulls.waiting.discard(self.request)
+            last = any(ticket.last for ticket in tickets)
             self._busy_since = monotonic()
             succeeded = self._attempt(self.job)
             if last:
                 self._attempt(self.finish)
-            took, self._busy_since = self.busy_for(), None
+            took, self._busy_since = monotonic() - due, None
             for ticket in tickets:
                 ticket.succeeded = succeeded
                 ticket.pending.release()
-        lulls.paces.pop(threads.get_ident(), None)
+
+    def _requests_within(self, seconds: float | None) -> list[Ticket]:
+        tickets = []
+        with suppress(Empty):
+            tickets.append(threads.take(self._requests, seconds))
+            while True:
+                tickets.append(self._requests.get_nowait())
+        return tickets
 
     def _attempt(self, action: Callable[[], bool | None]) -> bool:
         try:

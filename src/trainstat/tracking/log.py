@@ -10,7 +10,7 @@ from trainstat.fold.state import State
 from trainstat.fold.totals import Ledger, Totals
 from trainstat.model.snapshot import Device, Updates
 from trainstat.model.values import Values
-from trainstat.runtime import clock, config, lulls, process
+from trainstat.runtime import clock, config, process
 from trainstat.store.channel import Channel
 from trainstat.store.store import RANK, Store
 from trainstat.tracking import threads
@@ -75,7 +75,6 @@ class Log:
     def _read(self) -> dict[str, Values]:
         self.add(Read(clock.monotonic(), 0))
         totals: Totals = self.channel.committed().memo
-        lulls.give_way()
         state, names, faults = totals.host.state, totals.values(), self._store.faults
         for problem in self.channel.problems():
             faults.report("internal", f"dropped an event that cannot be counted: {problem}", "fold")

@@ -132,11 +132,11 @@ def _find_words() -> None:
         thread.word = words.view(thread.offset)
 
 
-def _is_lull() -> bool | None:
-    return next((thread.slot in _LULLS for thread in [*living.values()] if thread.learns), None)
+def _lull_is_coming() -> bool:
+    return any(thread.learns and thread.slot not in _LULLS for thread in [*living.values()])
 
 
-lulls.is_on = _is_lull
+lulls.is_coming = _lull_is_coming
 local = _Local()
 process.in_forked_child(_find_words)
 process.in_forked_child(pollers.clear)
