@@ -17,10 +17,16 @@ from torch.utils.data import DataLoader, TensorDataset
 DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
 
 
-def steps(width, wait=0.0, is_varied=False, how=None):
+def steps(width, wait=0.0, variant=None, how=None):
+    is_varied = variant == "varied"
     torch.manual_seed(0)
     layers = [nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(4)]
     model = nn.Sequential(*layers, nn.Linear(width, 1)).to(DEVICE)
+    if variant == "ddp":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = DataLoader(TensorDataset(torch.randn(6400, width), torch.randn(6400, 1)), 64)
     if how == "explicit":

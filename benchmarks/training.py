@@ -33,6 +33,10 @@ MODELS = 3  # in a round
 TURNS = 25, 4
 STEP = 0.012  # seconds, that the targets are for
 RELEASE, COMMIT = "0.2.0", "5ac064c"
+VARIANTS = {
+    "varied": "The short step with a keyword argument, a loss module and two batch sizes in turn",
+    "ddp": "The short step under DDP, with one rank",  # last, since its process group stays
+}
 TRACEML = ROOT / ".tools/traceml"
 # Whether glibc gives the gradients' memory back at each step is chance, and worth 20% of a step.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
@@ -192,13 +196,13 @@ def rows(folder: Path) -> Iterator[Row]:
         with fresh(folder, "run", "bare", "explicit", RELEASE) as sides:
             # In pairs: work that is done once a second weighs more, the longer a side is idle.
             pairs = {kind: {kind: sides[kind], "bare": sides["bare"]} for kind in sides}
-            for kind in ("run", "explicit", RELEASE):
+            for kind in random.sample(("run", "explicit", RELEASE), 3):
                 short = partial(one_round, pairs[kind], (width,), *TURNS, in_lulls=True)
                 rounds[kind].append(over_models(short))
             rounds["long"].append(one_round(pairs["run"], (width, 0.092), 1, 30))
-            rounds["varied"].append(
-                one_round(pairs["run"], (width, 0, True), *TURNS, in_lulls=True)
-            )
+            for variant in VARIANTS:
+                shape = width, 0, variant
+                rounds[variant].append(one_round(pairs["run"], shape, *TURNS, in_lulls=True))
         width = resized(width, rounds["run"][-1]["bare"], STEP)  # the machine's speed drifts
     for work, name, kind, target in (
         ("A PyTorch step under `trainstat run`, scraped each second", "run", "run", 0.01),
@@ -206,7 +210,7 @@ def rows(folder: Path) -> Iterator[Row]:
         ("Under `trainstat run` with a wait of 92 ms, as for a GPU", "long", "run", 0.0025),
     ):
         yield overhead(work, rounds[name], kind, target)
-    work = "The short step with a keyword argument, a loss module and two batch sizes in turn"
-    yield overhead(work, rounds["varied"], "run", 1)._replace(target="", met=None)
+    for variant, work in VARIANTS.items():
+        yield overhead(work, rounds[variant], "run", 1)._replace(target="", met=None)
     yield beside_release(rounds)
     yield beside_traceml(folder)
