@@ -2,5 +2,5 @@
 apiVersion: v2
 name: trainstat
 description: trainstat's alerts, dashboards and pod monitor, for the Prometheus Operator and Grafana
-version: "0.2.0"
-appVersion: "0.2.0"
+version: "0.3.0"
+appVersion: "0.3.0"
