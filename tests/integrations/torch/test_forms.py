@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from tests.integrations.torch.test_finder import find
 from tests.support.scrape import collect
 from trainstat.integrations.torch.patching import probes
-from trainstat.integrations.torch.step import backward, losses
+from trainstat.integrations.torch.step import backward
 from trainstat.store.store import DEFAULT
 
 WORDS, WIDTH = 10, 4
@@ -153,8 +153,6 @@ def test_a_rare_pass_through_the_critic_to_the_generator_has_its_flops(both_ways
 
 
 def test_the_short_way_comes_back_after_the_count_of_flops_has_stopped(looks, monkeypatch, now):
-    monkeypatch.setattr(losses, "scaler_is_used", False)  # by an earlier test in this process
-    monkeypatch.setattr(backward, "_ddp_is_used", False)
     find()
     (job := Job()).train(CALLS["alone"], 250)
     sparse = torch.eye(WIDTH).to_sparse()
@@ -167,6 +165,23 @@ def test_the_short_way_comes_back_after_the_count_of_flops_has_stopped(looks, mo
     monkeypatch.setattr(backward, "learns", lambda *_: looks.append(1))
     job.train(CALLS["alone"], 20)
     assert (looks, totals()["flops_total"]) == ([], None)
+
+
+def test_a_job_takes_the_short_way_after_one_that_accumulated_and_scaled(looks, monkeypatch, now):
+    find()
+    first, scaler = Job(), torch.amp.GradScaler("cpu")
+    for _ in range(4):
+        scaler.scale(first.loss(CALLS["alone"])).backward()
+    for _ in range(4):
+        (first.loss(CALLS["alone"]) / 4).backward()
+    DEFAULT.clear()
+
+    find()
+    (job := Job()).train(CALLS["alone"], 250)
+    looks.clear()
+    monkeypatch.setattr(backward, "learns", lambda *_: looks.append(1))
+    job.train(CALLS["alone"], 20)
+    assert looks == []
 
 
 def test_packed_sequences_are_counted_although_their_shapes_stay(now):

@@ -17,7 +17,7 @@ from trainstat.integrations.torch.patching import probes
 from trainstat.integrations.torch.polls.compiler import Compiler
 from trainstat.integrations.torch.polls.device import follower
 from trainstat.integrations.torch.polls.schedule import Polls
-from trainstat.integrations.torch.step import by_hand, models
+from trainstat.integrations.torch.step import backward, by_hand, models
 from trainstat.model.labels import as_label
 from trainstat.registry import Registry, store_of
 from trainstat.runtime import config, process
@@ -135,6 +135,7 @@ class Monitor:
         if not probes.monitors:
             follower.reset()
             passes.reset()
+            backward.reset()
             by_hand.weights.reset()
             models.watched.clear()
         if self._collector and self._collector.callback in gc.callbacks:

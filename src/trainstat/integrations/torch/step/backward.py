@@ -62,6 +62,13 @@ def _engine(probe: Probe, _: object) -> None:
     probe.replace(torch.autograd, "_engine_run_backward", usually)
 
 
+def reset() -> None:
+    """So that what one job did does not keep the next in this process off the short way."""
+    global _ddp_is_used
+    _ddp_is_used = False
+    losses.reset()
+
+
 def ended(token: Any, result: object) -> None:
     thread, thread.inside, hook, trains, flops = token
     if hook:

@@ -10,7 +10,7 @@ from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Pr
 from trainstat.integrations.torch.patching.probes import declare, monitors, record
 from trainstat.integrations.torch.step import divisors
 from trainstat.runtime import clock
-from trainstat.tracking.threads import Thread, local, serials
+from trainstat.tracking.threads import Thread, living, local, serials
 
 _SCALE = "trainstat's scale"  # kept on the node of a scaled tensor, and so freed with it
 _MAX_NODES = 32  # between a scaled loss and what the backward pass starts from
@@ -21,6 +21,14 @@ scaler_is_used = False
 _is_pending = False  # it has scaled something since the last backward pass
 _accelerate_divides = False
 _divisors: tuple[float, ...] = ()  # of the latest loss that `of` has seen
+
+
+def reset() -> None:
+    """Forget how earlier losses were scaled and divided."""
+    global scaler_is_used, _is_pending, _divisors
+    scaler_is_used, _is_pending, _divisors = False, False, ()
+    for thread in [*living.values()]:
+        thread.loss = None
 
 
 def of(thread: Thread, roots: Sequence[Any]) -> Any:
