@@ -132,14 +132,14 @@ seen = {
         "usual steps": warned(lambda: train(model)),
         "clipping": warned(lambda: nn.utils.clip_grad_norm_((p for p in ()), 1.0)),
         "backward": warned(lambda: (x * x).sum().backward(create_graph=True)),
-        "tracing": warned(lambda: torch.jit.trace(differentiates, fresh, check_trace=False)),
+        "tracing": warned(lambda: torch.jit._trace.trace(differentiates, fresh, check_trace=False)),
         "a group": warned(
             lambda: distributed.init_process_group(
                 "gloo", store=distributed.HashStore(), rank=0, world_size=1
             )
         ),
     },
-    "scripted": torch.jit.script(Saves()).code,
+    "scripted": torch.jit._script.script(Saves()).code,
     "freed": {
         "scaled": is_freed(torch.amp.GradScaler("cpu").scale),
         "a model's input": is_freed(nn.Linear(3, 1)),

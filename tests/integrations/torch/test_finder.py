@@ -185,12 +185,12 @@ def test_several_scaled_losses_are_shown_without_the_scale(how):
 
 def test_tracing_a_model_prints_no_warning(recwarn):
     find()
-    torch.jit.trace(Job().model.eval(), torch.ones(5, 3))
+    torch.jit._trace.trace(Job().model.eval(), torch.ones(5, 3))
     assert not [caught for caught in recwarn if caught.category is torch.jit.TracerWarning]
 
 
 def test_a_frozen_teacher_leaves_forward_passes_measured(warnings):
-    teacher = torch.jit.freeze(torch.jit.script(torch.nn.Linear(3, 1).eval()))
+    teacher = torch.jit._freeze.freeze(torch.jit._script.script(torch.nn.Linear(3, 1).eval()))
     find()
     Job().epoch((x, teacher(x)) for x, _ in loader())
     assert (collect().value("training_forward_duration_seconds_count"), warnings()) == (6, [])

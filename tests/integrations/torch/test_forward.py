@@ -83,7 +83,7 @@ def test_an_export_is_not_a_forward_pass():
 
 
 def test_a_script_module_is_timed():
-    assert instrument(torch.jit.script(nn.Linear(2, 2)))(torch.ones(2)).shape == (2,)
+    assert instrument(torch.jit._script.script(nn.Linear(2, 2)))(torch.ones(2)).shape == (2,)
     assert passes()[0] == 1
 
 

@@ -141,8 +141,8 @@ def test_the_hooks_of_a_model_from_another_process_are_kept(monkeypatch):
 
 
 EXPORTS = {
-    "script": lambda model, x: torch.jit.script(model),
-    "trace": lambda model, x: torch.jit.trace(model, x),
+    "script": lambda model, x: torch.jit._script.script(model),
+    "trace": lambda model, x: torch.jit._trace.trace(model, x),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),

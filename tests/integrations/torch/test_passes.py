@@ -129,8 +129,8 @@ def frozen():
 
 class TestFreeze:
     def test_measures_torchscript(self):
-        script = torch.jit.script(Foldable().eval())
-        result = freeze(torch.jit.freeze, script)
+        script = torch.jit._script.script(Foldable().eval())
+        result = freeze(torch.jit._freeze.freeze, script)
         assert torch.equal(result(X), script(X))
         assert frozen() == {
             "nodes_before": len(list(script.inlined_graph.nodes())),
@@ -174,7 +174,10 @@ class TestFreeze:
         assert (found["constants_folded"], found["training_ops_removed"]) == (2, 0)
 
     def test_a_module_without_a_graph_costs_the_comparison_and_one_warning(self, warnings):
-        freeze(lambda module: torch.jit.freeze(torch.jit.script(module)), Foldable().eval())
+        freeze(
+            lambda module: torch.jit._freeze.freeze(torch.jit._script.script(module)),
+            Foldable().eval(),
+        )
         assert {name for name, value in frozen().items() if value is not None} == {"nodes_after"}
         assert collect().value("freeze_runs_total") == 1
         (warning,) = warnings()

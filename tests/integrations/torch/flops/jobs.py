@@ -523,7 +523,9 @@ def an_inner_step_by_torch_func():
 def torchscript():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model = torch.jit.script(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)))
+        model = torch.jit._script.script(
+            nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+        )
     return train(model, batches=floats(BATCH, WIDTH)), CUSTOM
 
 
