@@ -73,6 +73,7 @@ def test_a_step_that_hung_is_left_out_however_it_ended(clock, how):
     rank.ends(*how)
     run.tick()
     assert run.shown.samples_per_second == pytest.approx(80)
+    assert run.shown.ranks[0].step_seconds == pytest.approx(0.1)
 
 
 def test_the_rate_does_not_swing_between_slow_steps(clock):

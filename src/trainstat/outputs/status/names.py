@@ -51,7 +51,8 @@ def loop(trail: Trail, name: str, *, live: bool) -> Loop:
         waited = ratio(rate(trail, (c.DATA_WAIT, name)), in_steps)
         mean = trail.step_seconds if trail.has_device and name == trail.loop else mean
     elif not live and seconds:
-        mean = ratio(seconds, trail.value(trail.timed(c.STEP_DURATION, name), name))
+        on_device = trail.value(c.ON_DEVICE[c.STEP_DURATION], name)
+        mean = ratio(seconds, on_device) or trail.paces[name].mean_step
     return Loop(
         name=name,
         active=None if active is None else bool(active),
