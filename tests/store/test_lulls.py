@@ -30,6 +30,7 @@ class Once(Worker):
 def start(monkeypatch):
     monkeypatch.setattr(lulls, "PATIENCE", 600)
     monkeypatch.setattr(local.thread, "learns", True)
+    monkeypatch.setattr(local.thread, "log", [None] * 1000)
     workers = []
 
     def start(gives_way=True):
@@ -77,6 +78,11 @@ def test_work_that_falls_due_in_a_lull_is_done_at_once(start):
 
 def test_light_work_is_done_at_once(start):
     assert start(gives_way=False).runs.get(timeout=60) == "ran"
+
+
+def test_nothing_waits_in_a_job_of_long_steps(start):
+    local.thread.log = [None] * 80
+    assert start().runs.get(timeout=60) == "ran"
 
 
 def test_nothing_waits_in_a_job_without_backward_passes(start):

@@ -10,7 +10,7 @@ from trainstat.runtime import process
 
 PATIENCE = 0.1  # seconds by which work may be put off
 
-# Whether a thread trains, and is between two lulls.
+# Whether a thread trains in short steps, and is between two lulls.
 is_coming: Callable[[], bool] = lambda: False  # noqa: E731
 waiting: set[Callable[[], object]] = set()  # each is called once, when the next lull begins
 

@@ -16,6 +16,7 @@ from trainstat.store.channel import Channel
 
 POLL_SECONDS = 1.0
 MAX_EVENTS = 2048  # in a log
+_MANY_EVENTS = 96  # with fewer to fold, steps are long, and mostly wait without the GIL anyway
 _LULLS = words.slot(BACKWARD), words.slot(COMMUNICATION)
 
 serials = itertools.count(1)  # of threads, epochs, models and all else that events name
@@ -133,7 +134,8 @@ def _find_words() -> None:
 
 
 def _lull_is_coming() -> bool:
-    return any(thread.learns and thread.slot not in _LULLS for thread in [*living.values()])
+    busy = (t for t in [*living.values()] if t.learns and len(t.log or ()) >= _MANY_EVENTS)
+    return any(thread.slot not in _LULLS for thread in busy)
 
 
 lulls.is_coming = _lull_is_coming
