@@ -24,8 +24,8 @@ class Pace:
         self.mean_step: float | None = None  # seconds by the host's clock, of all whole steps
         self._stated: Counts = {}  # the rates of a profiler, which counts no steps
         self._table = Table()  # the counts at the ends of steps
-        self._marks: deque[tuple[float, Counts]] = deque(maxlen=2)  # the latest of them
-        self._means: deque[float | None] = deque(maxlen=2)  # of the steps up to those
+        # The latest of them, each with its time and the mean step so far.
+        self._marks: deque[tuple[float, Counts, float | None]] = deque(maxlen=2)
 
     def rates(self, seconds: float | None = None) -> Counts:
         """Per second of its own time, or of a longer time that includes it."""
@@ -40,8 +40,7 @@ class Pace:
         if not self._marks:
             self._stated = _counts(numbers, steps=c.BATCH_RATE, samples=c.SAMPLE_RATE)
             return
-        (self.end, self.made), self.start = self._marks[-1], self.began
-        self.mean_step = self._means[-1]
+        (self.end, self.made, self.mean_step), self.start = self._marks[-1], self.began
         if snapshot.state == "running":
             # The open step counts once it has taken longer than usual.
             self.end = max(self.end, snapshot.heartbeat - step_seconds)
@@ -52,7 +51,7 @@ class Pace:
             self.made = {unit: self._table.increase(unit, self.start, self.end) for unit in units}
         elif snapshot.state == "died" and self.made["steps"] == self._marks[0][1]["steps"] + 1:
             # An exception ends the open step, which may have hung for long and did no work.
-            (self.end, self.made), self.mean_step = self._marks[0], self._means[0]
+            self.end, self.made, self.mean_step = self._marks[0]
         if flops is None:  # a step could not be counted, so what came before it is only a part
             self.made = {unit: count for unit, count in self.made.items() if unit != "flops"}
 
@@ -77,12 +76,10 @@ class Pace:
             until = now if is_open or snapshot.state == "died" else time
             self.began = min(until - numbers.get(c.ELAPSED.name, 0.0), time - timed.sum)
             self._table = Table()
-            self._marks.append((self.began, dict.fromkeys(counts, 0.0)))
-            self._means.append(None)
+            self._marks.append((self.began, dict.fromkeys(counts, 0.0), None))
             if now - self.began < WINDOW_SECONDS + timed.sum / steps:  # else it is long past
                 self._table.add(self.began, dict.fromkeys(_UNITS, 0.0))
-        self._marks.append((time, counts))
-        self._means.append(timed.sum / steps)
+        self._marks.append((time, counts, timed.sum / steps))
         self._table.add(time, counts)
 
 
