@@ -51,7 +51,7 @@ class Lifetime:
         self._publisher: Publisher | None = None
         self._server: LoneServer | None = None
         if target:
-            from trainstat.outputs.otlp import RankPusher
+            from trainstat.outputs.otlp_ranks import RankPusher
 
             self._workers.append(RankPusher(reporter, target))
         if predecessor and predecessor.is_running:  # only now that the settings are known good

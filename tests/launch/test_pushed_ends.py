@@ -11,7 +11,7 @@ from tests.support import wait_for
 from tests.support.receivers import HttpReceiver, each_point, points, reply, stored
 from tests.support.scrape import scrape
 from trainstat.model.identity import Process
-from trainstat.outputs import otlp, otlp_config, otlp_handover
+from trainstat.outputs import otlp_config, otlp_handover, otlp_ranks
 from trainstat.store.faults import Faults
 
 RANK = """
@@ -132,7 +132,7 @@ def test_the_commands_own_end_is_pushed_before_run_ends(jobs, tmp_path):
 def test_an_end_is_kept_for_a_busy_receiver_and_given_up_when_refused(monkeypatch, caplog):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0")
     with HttpReceiver() as receiver:
-        pusher = otlp.GaugePusher(otlp_config.target(receiver.url), Faults())
+        pusher = otlp_ranks.GaugePusher(otlp_config.target(receiver.url), Faults())
         receiver.script = iter([reply(400), reply(503)])
         for is_delivered in (False, True):
             pusher.add(SNAPSHOT, {}, [*SNAPSHOT.series()], [])

@@ -16,7 +16,7 @@ from trainstat.runtime import procfs
 from trainstat.store.faults import Faults
 
 if TYPE_CHECKING:
-    from trainstat.outputs.otlp import GaugePusher
+    from trainstat.outputs.otlp_ranks import GaugePusher
 
 
 class PushedEnds:
@@ -41,7 +41,7 @@ class PushedEnds:
             ticket.wait(deadline)
 
     def _push(self, snapshot: Snapshot, note: otlp_handover.Handover) -> None:
-        from trainstat.outputs.otlp import GaugePusher
+        from trainstat.outputs.otlp_ranks import GaugePusher
 
         if not (pusher := self._pushers.get(note.target.url)):
             pusher = self._pushers[note.target.url] = GaugePusher(note.target, Faults())
