@@ -51,9 +51,9 @@ class Lifetime:
         self._publisher: Publisher | None = None
         self._server: LoneServer | None = None
         if target:
-            from trainstat.outputs.otlp_ranks import RankPusher
+            from trainstat.outputs.otlp_ranks import Follower, RankPusher
 
-            self._workers.append(RankPusher(reporter, target))
+            self._workers.append(pusher := RankPusher(reporter, target))
         if predecessor and predecessor.is_running:  # only now that the settings are known good
             named = any(arguments.get(n) is not None for n in ("run", "rank", "otlp_endpoint"))
             predecessor._withdraw(endpoint, renamed=named)
@@ -63,6 +63,10 @@ class Lifetime:
             store.faults.warn("serving is off and no OTLP endpoint is set: nothing is exported")
         if not self._publisher and (private := roster.for_summary(subject.launch, endpoint)):
             self._publish(private)
+        if target and self._publisher:
+            self._publisher.listener = pusher.follow
+        elif target:
+            self._workers.append(Follower(reporter, pusher))
         for worker in self._workers:
             worker.start()
         running[store] = self

@@ -1,4 +1,5 @@
 import socket
+import threading
 import time
 
 import pytest
@@ -10,6 +11,8 @@ from tests.support.examples import GC
 from tests.support.receivers import HttpReceiver, points
 from tests.support.scrape import scrape
 from trainstat import catalog
+from trainstat.outputs import otlp_ranks
+from trainstat.outputs.fact_series import OwnFacts
 
 FREED = "trainstat_gc_freed_bytes_total"
 
@@ -111,6 +114,24 @@ def test_headers_compression_interval_and_resource_come_from_the_environment(mon
         "service.instance.id": "a/1",
         "team": "vision",
     }
+
+
+@pytest.mark.parametrize(("serve", "taker"), [("thread", "publish"), ("off", "facts")])
+def test_a_ranks_history_is_kept_between_pushes(monkeypatch, receiver, port, serve, taker):
+    monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "3600000")
+    monkeypatch.setattr(otlp_ranks, "STRETCH_SECONDS", 0.0)
+    monkeypatch.setattr(otlp_ranks.Follower, "interval", 0.1)
+    takers, add = [], OwnFacts.add
+
+    def noted(facts, snapshot):
+        takers.append(threading.current_thread().name)
+        return add(facts, snapshot)
+
+    monkeypatch.setattr(OwnFacts, "add", noted)
+    with trainstat.start(serve=serve, port=port, otlp_endpoint=receiver.url):
+        trainstat.record(GC)
+        wait_for(lambda: takers.count(f"trainstat-{taker}") >= 2)
+        assert set(takers) <= {f"trainstat-{taker}", "trainstat-otlp"}
 
 
 def test_grpc_without_its_extra_says_what_to_install(jobs):

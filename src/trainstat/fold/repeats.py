@@ -65,7 +65,7 @@ def apply(state: State, events: list[e.Event]) -> None:
 
 def _runs(events: list[e.Event]) -> Iterator[tuple[int, int, int]]:
     """Where each starts, a step's events and the steps. A step begins with a draw."""
-    kinds, start = [*map(type, events)], 0
+    kinds, start, stride = [*map(type, events)], 0, 1
     while True:
         try:
             start = kinds.index(e.Asked, start)
@@ -77,10 +77,10 @@ def _runs(events: list[e.Event]) -> Iterator[tuple[int, int, int]]:
             continue
         # A few first, so that steps which always differ cost little.
         if _like_steps(events[start : start + FEWEST * size + 1], size) == FEWEST:
-            steps = _like_steps(events[start:], size)
+            steps, stride = _like_steps(events[start:], size), 1
             yield start, size, steps
-        else:
-            steps = FEWEST
+        else:  # often one step alone differs, such as an epoch's first
+            steps, stride = stride, FEWEST
         start += size * steps
 
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ class Publisher(Worker):
     def __init__(self, reporter: Reporter, endpoint: Endpoint) -> None:
         super().__init__("publish", reporter.faults)
         self._reporter, self._endpoint = reporter, endpoint
+        self.listener: Callable[[Snapshot], None] | None = None  # gets each snapshot too
         self._directory = directory.path_of(endpoint)
         self._idle = Lock(self._directory / f"idle-{os.urandom(8).hex()}.lock")
         self._slot: Slot | None = None
@@ -66,6 +68,9 @@ class Publisher(Worker):
             )
             self.faults.report("publish", message, key="publish")
             return False
+        finally:
+            if snapshot and self.listener:
+                self.listener(snapshot)
         return True
 
     def wait_until_watched(self, deadline: float) -> None:

@@ -1,5 +1,7 @@
 """What is pushed: a live rank's snapshots, and the last gauges of ranks that are gone."""
 
+from time import monotonic
+
 from msgspec.structs import replace
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
     ExportMetricsServiceRequest,
@@ -18,7 +20,7 @@ from trainstat.outputs.otlp_transport import NotDelivered
 from trainstat.outputs.reporter import Reporter
 from trainstat.runtime import clock, lulls
 from trainstat.store.faults import Faults
-from trainstat.store.worker import Ticket, Worker
+from trainstat.store.worker import Worker
 
 
 class RankPusher(Pusher):
@@ -28,17 +30,17 @@ class RankPusher(Pusher):
         super().__init__(target, reporter.faults)
         self._reporter, self._encoder, self._facts = reporter, Encoder(), OwnFacts()
         self._ledger = Ledger.of(reporter.store, target.url) if target.delta else None
-        self._follower = _Follower(reporter, self._facts)
+        self._follow_at = 0.0
 
     def start(self) -> None:
         self._hand_over(None)
         super().start()
-        self._follower.start()
 
-    def request(self, *, last: bool = False) -> Ticket:
-        if last:
-            self._follower.request(last=True)
-        return super().request(last=last)
+    def follow(self, snapshot: Snapshot) -> None:
+        """Keep the rank's history between pushes, which may be minutes apart."""
+        if snapshot.ending is None and monotonic() >= self._follow_at:
+            self._follow_at = monotonic() + STRETCH_SECONDS
+            self._facts.add(snapshot)
 
     def try_once(self, *, last: bool) -> None:
         if self._ledger:
@@ -108,16 +110,16 @@ class GaugePusher(Pusher):
         return "A rank that has ended may still show as running there"
 
 
-class _Follower(Worker):
-    """Keeps the rank's history between pushes, which may be minutes apart."""
+class Follower(Worker):
+    """Takes the snapshots for a pusher to follow, where no publisher takes any."""
 
     interval, gives_way = STRETCH_SECONDS + 0.1 + lulls.PATIENCE, True
 
-    def __init__(self, reporter: Reporter, facts: OwnFacts) -> None:
+    def __init__(self, reporter: Reporter, pusher: RankPusher) -> None:
         super().__init__("facts", reporter.faults)
-        self._reporter, self._facts = reporter, facts
+        self._reporter, self._pusher = reporter, pusher
 
     def job(self) -> bool:
-        if self._reporter.ending is None and (snapshot := self._reporter.snapshot()):
-            self._facts.add(snapshot)
+        if snapshot := self._reporter.snapshot():
+            self._pusher.follow(snapshot)
         return True
