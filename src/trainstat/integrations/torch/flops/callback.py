@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from trainstat.integrations.torch.flops.watch import Watch, drop_key, here
+from trainstat.integrations.torch.flops.watch import KEY, Watch, drop_key, here
 from trainstat.integrations.torch.patching.dynamo import (
     ASKED_BY_COMPILED,
     never_compiled,
@@ -24,6 +24,8 @@ def _compiled_code(probe: Probe, module: Any) -> None:
             drop_key()
             _follow_callback(probe, waiting.pop())
 
+    if KEY is None:
+        return
     if hasattr(module, ASKED_BY_COMPILED):
         probe.wrap(module, ASKED_BY_COMPILED, called)
     else:

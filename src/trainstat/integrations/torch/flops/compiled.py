@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map
 
 from trainstat.integrations.torch.flops import hidden, passes
 from trainstat.integrations.torch.flops.formulas import FUNCTIONS, Cost, Operand
 from trainstat.integrations.torch.flops.memory import MAX_SIGNATURES
 from trainstat.integrations.torch.flops.watch import here, kind_of
+from trainstat.integrations.torch.patching.private import tree_leaves, tree_map
 from trainstat.integrations.torch.patching.probe import Probe
 from trainstat.integrations.torch.patching.probes import declare
 from trainstat.runtime import process

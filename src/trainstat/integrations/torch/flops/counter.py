@@ -22,7 +22,8 @@ from trainstat.integrations.torch.flops.memory import (
     signature_of,
 )
 from trainstat.integrations.torch.flops.transforms import BY_FUNC, InnerPasses
-from trainstat.integrations.torch.flops.watch import UNKNOWN, Watch, here, nodes_made
+from trainstat.integrations.torch.flops.watch import UNKNOWN, Watch, here
+from trainstat.integrations.torch.patching.private import nodes_made
 from trainstat.integrations.torch.patching.probe import Args, Kwargs
 from trainstat.model.phases import BACKWARD, COMPILE, DATA, OPTIMIZER
 from trainstat.runtime import clock, words

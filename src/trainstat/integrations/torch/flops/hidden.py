@@ -9,17 +9,14 @@ from typing import Any
 import torch
 from msgspec import Struct
 from torch.autograd.function import FunctionMeta
-from torch.utils._pytree import tree_leaves
+
+from trainstat.integrations.torch.patching.private import tree_leaves
 
 _PRODUCT_NAME = re.compile("attn|attention|matmul|gemm|linear|conv(?!ert)", re.IGNORECASE)
 # Their operators compute with ATen's, or not at all.
 KNOWN_NAMESPACES = re.compile("aten|prims|profiler|fsdp|torchvision|_?c10d|_dtensor|streams")
 _OWN_MODULES = {"torch", *sys.stdlib_module_names} - {"ctypes", "_ctypes"}
 _EXITS = {"numpy", "data_ptr", "_to_dlpack"}  # by which a tensor's memory leaves PyTorch
-_OPERATORS = (
-    torch._ops.OpOverload.__call__.__code__,
-    torch._ops.OpOverloadPacket.__call__.__code__,
-)
 _MAX_CALLS = 500_000
 _CALL_SECONDS = 1e-6
 
@@ -66,6 +63,8 @@ class Tracer:
 
     def __init__(self, watch: Any) -> None:
         self._watch, self._calls = watch, 0
+        kinds = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+        self._operators = [kind.__call__.__code__ for kind in kinds]
         self._open: list[_Open] = []
         self._applied: Any = None  # the autograd function whose `forward` is about to be called
 
@@ -96,7 +95,7 @@ class Tracer:
         self._watch.spent += _CALL_SECONDS
         if self._calls >= _MAX_CALLS:
             self.switch(on=False)
-        elif frame.f_code in _OPERATORS:
+        elif frame.f_code in self._operators:
             name = str(frame.f_locals.get("self", frame.f_locals.get("self_")))
             if not KNOWN_NAMESPACES.match(name):
                 self._began(frame, name, is_operator=True)

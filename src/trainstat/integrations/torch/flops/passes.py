@@ -14,6 +14,7 @@ from trainstat.integrations.torch.flops.memory import Signature
 from trainstat.integrations.torch.flops.watch import Watch, here, is_looking
 from trainstat.integrations.torch.patching import probes
 from trainstat.integrations.torch.patching.dynamo import has_compiled
+from trainstat.integrations.torch.patching.private import in_backward_pass
 from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
 from trainstat.model.phases import FORWARD
 from trainstat.runtime import clock, process
@@ -21,7 +22,10 @@ from trainstat.tracking import threads
 from trainstat.tracking.threads import Thread, local
 
 IN_CUDA_GRAPH = "a CUDA graph hides its kernels"
-_LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+_LAYERS = (
+    *(nn.Linear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention),
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 _counters: dict[Thread, Counter] = {}
 
@@ -88,7 +92,7 @@ def graph_began(counter: Counter, graph: Any, args: Args) -> Any:
     thread, watch, call = counter.thread, counter.watch, None
     run = nodes.Run(graph, graph.sizes(args))
     is_update = thread.stepping and not torch.is_grad_enabled() and graph.weight is None
-    if graph.multiplies and not (thread.inside or is_update) and probes.in_backward_pass() == -1:
+    if graph.multiplies and not (thread.inside or is_update) and in_backward_pass() == -1:
         owner = graph.serial if graph.weight is None else -id(args[graph.weight])
         call = counter.began(Signature(graph.serial, run.sizes), owner)
     if watch.is_open and (call or thread.inside == FORWARD):

@@ -20,7 +20,8 @@ from torch import _C, Tensor
 from trainstat.integrations.torch.flops.formulas import KERNELS
 from trainstat.integrations.torch.flops.hidden import Tracer
 from trainstat.integrations.torch.patching.dynamo import skip_frame
-from trainstat.integrations.torch.patching.probes import in_backward_pass, is_imaginary, is_traced
+from trainstat.integrations.torch.patching.private import in_backward_pass, nodes_made
+from trainstat.integrations.torch.patching.probes import is_imaginary, is_traced
 from trainstat.model.phases import DATA
 from trainstat.runtime import clock, process
 from trainstat.tracking.threads import local
@@ -32,13 +33,14 @@ TAG = "trainstat"  # in an unseen node's metadata: whether they have yet to be
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _native: Any = _C
-_KEY = _native._parse_dispatch_key(_KEY_NAME)
-_KEYS = _native.DispatchKeySet(_KEY)
-_include = _native._dispatch_tls_set_dispatch_key_included
-drop_key = functools.partial(_include, _KEY, False)  # has no frame, which Dynamo would compile
+try:
+    KEY = _native._parse_dispatch_key(_KEY_NAME)
+    _KEYS, _include = _native.DispatchKeySet(KEY), _native._dispatch_tls_set_dispatch_key_included
+except (AttributeError, TypeError):  # `_register` reports it, and only the count is lost
+    KEY, _include = None, lambda *_: None
+drop_key = functools.partial(_include, KEY, False)  # has no frame, which Dynamo would compile
 _FREE_SECONDS, _SHARE = 20.0, 0.005  # that watching may take, and then of the time
 _DETOUR_SECONDS = 15e-6  # through Python, which no clock of ours is around
-nodes_made = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
 
 class Watch:
@@ -75,7 +77,7 @@ class Watch:
             self.marks.append((nodes_made(), mark))
         if on := not hidden and watching() is not None:
             _register()
-        _include(_KEY, on)
+        _include(KEY, on)
         if self.tracer:
             self.tracer.switch(on=on)
 
@@ -171,12 +173,12 @@ def watching() -> Watch | None:
 
 def look_away() -> None:
     """For the rest of the running autograd node, after which the engine restores the keys."""
-    _native._dispatch_tls_set_dispatch_key_excluded(_KEY, True)
+    _native._dispatch_tls_set_dispatch_key_excluded(KEY, True)
 
 
 def is_looking() -> bool:
-    is_included = _native._dispatch_tls_is_dispatch_key_included(_KEY)
-    return bool(is_included and not _native._dispatch_tls_is_dispatch_key_excluded(_KEY))
+    is_included = _native._dispatch_tls_is_dispatch_key_included(KEY)
+    return bool(is_included and not _native._dispatch_tls_is_dispatch_key_excluded(KEY))
 
 
 def kind_of(name: str, operand: Any, result: Any) -> tuple[torch.dtype, bool]:
@@ -199,6 +201,8 @@ def _sharers(result: Any) -> int:
 @functools.cache
 def _register() -> object:
     """For good: taking a kernel away is not safe while another thread may run it."""
+    if KEY is None:
+        raise LookupError(f"cannot use the dispatch key {_KEY_NAME}")
     others = _native._dispatch_library("IMPL", "_", _KEY_NAME)
     others.fallback_fallthrough()
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
@@ -212,7 +216,7 @@ def _register() -> object:
 
 def _kernel(name: str, operator: Any) -> Any:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        watch, keys = watching(), keys.remove(_KEY)
+        watch, keys = watching(), keys.remove(KEY)
         if watch is None:  # leaving `inference_mode` has brought the key back
             drop_key()
             return operator.redispatch(keys, *args, **kwargs)

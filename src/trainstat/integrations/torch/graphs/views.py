@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_map
+
+from trainstat.integrations.torch.patching.private import tree_map
 
 _OPERATIONS = ("call_function", "call_method", "call_module")
-_DROPOUT = torch.nn.modules.dropout._DropoutNd
 
 
 def view(graph: Any, inputs: Sequence[object] | None = None) -> "FxGraph | ScriptGraph":
@@ -69,7 +69,7 @@ class FxGraph:
 
     def dropouts(self) -> int:
         return sum(
-            isinstance(self._module.get_submodule(node.target), _DROPOUT)
+            isinstance(self._module.get_submodule(node.target), torch.nn.modules.dropout._DropoutNd)
             if node.op == "call_module"
             else node.op in _OPERATIONS and "dropout" in getattr(node.target, "__name__", "")
             for node in self._graph.nodes

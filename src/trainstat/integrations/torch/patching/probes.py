@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
-from torch.fx import _symbolic_trace
 
 from trainstat.fold.events import Event
+from trainstat.integrations.torch.patching.private import (
+    dispatch_modes,
+    in_backward_pass,
+    in_fx_trace,
+    in_jit_trace,
+)
 from trainstat.integrations.torch.patching.probe import RAISED, After, Args, Before, Kwargs, Probe
 from trainstat.model.phases import BACKWARD, COMMUNICATION, DATA, FORWARD, OPTIMIZER
 from trainstat.runtime import process
@@ -19,9 +23,6 @@ monitors: list[Any] = []
 channels: list[Channel] = []  # of their logs
 _probes: dict[tuple[str, str], Probe] = {}
 _faults: list[str] = []  # of the probes that are off for them
-in_backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside of one
-# The older function logs a warning in the versions that have the newer.
-_is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_trace.is_fx_tracing)
 
 
 def record(event: Event) -> None:
@@ -44,11 +45,11 @@ def acting_for() -> Thread:
 
 def is_traced() -> bool:
     """Whether the caller only builds a graph or estimates memory, and so trains nothing."""
-    if _len_torch_dispatch_stack():
+    if dispatch_modes():
         keys: Any = torch._C._TorchDispatchModeKey
         if any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY)):
             return True
-    return bool(_get_tracing_state() or _is_fx_tracing() or is_compiling())
+    return bool(in_jit_trace() or in_fx_trace() or is_compiling())
 
 
 def is_imaginary(tensor: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from trainstat.fold.events import Backward, BackwardEnded
 from trainstat.integrations.torch.flops import callback, compiled, passes  # noqa: F401 (probes)
 from trainstat.integrations.torch.patching import probes
+from trainstat.integrations.torch.patching.private import in_backward_pass
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import as_phase, channels, declare, monitors
 from trainstat.integrations.torch.polls import device as gpu
@@ -103,7 +104,7 @@ def learns(thread: Thread, loss: Any) -> None:
 
 def _look_closely(thread: Thread, root: Any, args: Args, *, accumulates: bool) -> bool | None:
     """Record the start of a pass, and return whether it trains. None: it is not measured."""
-    if probes.in_backward_pass() != -1:
+    if in_backward_pass() != -1:
         passes.nested_backward_began(args[0])
         return None  # a pass within a pass is a part of it, on whichever thread
     if graphs.capture and graphs.capture.thread is thread and accumulates:

@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from trainstat.fold.events import Called, Event, Returned
 from trainstat.integrations.torch.patching.dynamo import never_compiled, skip_frame
 from trainstat.integrations.torch.patching.like_importlib_bootstrap import call_module
+from trainstat.integrations.torch.patching.private import (
+    dispatch_modes,
+    in_jit_trace,
+    in_torch_func,
+)
 from trainstat.integrations.torch.patching.probe import RAISED, Probe
 from trainstat.integrations.torch.patching.probes import declare
 from trainstat.integrations.torch.step import forms
@@ -52,8 +56,8 @@ def _modules(probe: Probe, _: object) -> None:
         if kwargs or len(args) != 1 or type(only := args[0]) is not Tensor:
             seen = model.seen.get(form_of(training, args, kwargs))
         elif not (  # `form_of`, without its frame
-            (only.is_meta or only.is_nested or _len_torch_dispatch_stack())
-            or (_get_tracing_state() or _are_functorch_transforms_active())
+            (only.is_meta or only.is_nested or dispatch_modes())
+            or (in_jit_trace() or in_torch_func())
         ):
             seen = model.seen.get((grad, training, only.shape, only.requires_grad))
         else:

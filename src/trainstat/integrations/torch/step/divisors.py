@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainstat.integrations.torch.flops.watch import nodes_made
+from trainstat.integrations.torch.patching.private import nodes_made
 from trainstat.integrations.torch.patching.probe import Probe
 from trainstat.integrations.torch.patching.probes import declare
 from trainstat.runtime.threads import get_ident

@@ -5,9 +5,13 @@ from typing import Any
 
 from msgspec import Struct
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 
 from trainstat.fold.events import Samples
+from trainstat.integrations.torch.patching.private import (
+    dispatch_modes,
+    in_jit_trace,
+    in_torch_func,
+)
 from trainstat.integrations.torch.patching.probe import Args, Kwargs
 
 MAX_FORMS = 1024  # of one model
@@ -27,7 +31,7 @@ class Seen(Struct, gc=False):
 
 def form_of(training: bool, args: Args, kwargs: Kwargs) -> Hashable:
     """None if only a close look can tell. `calls.py` has the same for a lone tensor."""
-    if _len_torch_dispatch_stack() or _get_tracing_state() or _are_functorch_transforms_active():
+    if dispatch_modes() or in_jit_trace() or in_torch_func():
         return None
     if "position_ids" in kwargs:  # their values may say how many samples are packed in a row
         return None

@@ -9,6 +9,7 @@ from torch import Tensor, is_grad_enabled
 from trainstat.fold.events import Called, Returned, Samples
 from trainstat.integrations.torch.flops import passes
 from trainstat.integrations.torch.patching import probes
+from trainstat.integrations.torch.patching.private import in_backward_pass
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs
 from trainstat.integrations.torch.patching.probes import channels
 from trainstat.integrations.torch.step import models, optimizer
@@ -97,7 +98,7 @@ def found_trainer(thread: Thread) -> None:
 
 
 def _look_closely(thread: Thread, module: Any, args: Args, kwargs: Kwargs) -> Call | None:
-    if probes.is_traced() or probes.in_backward_pass() != -1:  # a recomputation, on its own thread
+    if probes.is_traced() or in_backward_pass() != -1:  # a recomputation, on its own thread
         return None
     model, first = Model.of(module), args[0] if args else None
     if model.is_trainer or (isinstance(first, Tensor) and probes.is_imaginary(first)):

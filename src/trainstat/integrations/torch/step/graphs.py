@@ -8,6 +8,7 @@ from msgspec import Struct
 from trainstat.fold.events import Backward, BackwardEnded, Updated
 from trainstat.integrations.torch.flops import passes
 from trainstat.integrations.torch.patching import probes
+from trainstat.integrations.torch.patching.private import in_backward_pass
 from trainstat.integrations.torch.patching.probe import RAISED, Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import channels, declare, record
 from trainstat.integrations.torch.polls.device import follower
@@ -63,7 +64,7 @@ def _replaying(args: Args, kwargs: Kwargs) -> tuple[Thread, Contents] | None:
     """A replay within a pass, as `torch.compile` makes them, is a part of that pass."""
     thread, contents = local.thread, _contents.get(args[0])
     passes.replayed()
-    if contents is None or thread.inside or thread.stepping or probes.in_backward_pass() != -1:
+    if contents is None or thread.inside or thread.stepping or in_backward_pass() != -1:
         return None
     if contents.losses and thread.device and thread.mark:
         follower.follow(thread, thread.device)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trainstat.fold.events import Again
+from trainstat.integrations.torch.patching.private import in_torch_func
 from trainstat.integrations.torch.patching.probe import Args, Kwargs, Probe
 from trainstat.integrations.torch.patching.probes import declare, record
 from trainstat.runtime import clock
@@ -50,7 +51,7 @@ class Ids:
 
     def count(self, module: Any, args: Args, kwargs: Kwargs) -> int | None:
         self.argument = None
-        if _is_rehearsal or torch._C._are_functorch_transforms_active():
+        if _is_rehearsal or in_torch_func():
             return None
         is_step = vars(module).get("_current_fx_name") == "training_step"
         names = () if is_step else self.parameters

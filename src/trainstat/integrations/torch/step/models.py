@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trainstat.fold.events import NO_BATCH, Samples
+from trainstat.integrations.torch.patching.private import in_torch_func
 from trainstat.integrations.torch.patching.probe import Args, Kwargs
 from trainstat.integrations.torch.step.forms import Seen
 from trainstat.integrations.torch.step.ids import Ids
@@ -87,7 +88,7 @@ def is_time_major(module: Any) -> bool:
 def size_of(args: Args, kwargs: Kwargs) -> tuple[Any, Samples | None]:
     """The shape of a call's main input, and its samples if they are not one of its dimensions."""
     inputs = args[0] if args else kwargs
-    if torch._C._are_functorch_transforms_active():
+    if in_torch_func():
         return (), "the model is called within torch.func"
     if isinstance(inputs, torch.Tensor) and not inputs.is_nested:
         shape = inputs.shape

@@ -1,16 +1,17 @@
 """Optimiser steps, and the gradient norm that clipping computes."""
 
+import functools
 import sys
 import weakref
 from traceback import walk_stack
 from typing import Any
 
 import torch
-from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from trainstat.fold.events import Entered, Updated
 from trainstat.integrations.torch.patching.dynamo import never_compiled
+from trainstat.integrations.torch.patching.private import dispatch_modes
 from trainstat.integrations.torch.patching.probe import Probe
 from trainstat.integrations.torch.patching.probes import channels, declare, is_traced, monitors
 from trainstat.integrations.torch.step import graphs, losses
@@ -19,13 +20,18 @@ from trainstat.model.phases import COMPILE, OPTIMIZER
 from trainstat.runtime import clock, words
 from trainstat.tracking.threads import MAX_EVENTS, Thread, local, serial_of
 
-_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # what every `step` runs within
 _SLOT = words.slot(OPTIMIZER)
+
+
+@functools.cache
+def _step() -> object:
+    """The code that every `step` runs within."""
+    return torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
 def forget_raised(thread: Thread, *, beginning: bool = False) -> None:
     """No hook runs after a step that raises. So count the steps that are still on the stack."""
-    steps = sum(frame.f_code is _STEP for frame, _ in walk_stack(sys._getframe())) - beginning
+    steps = sum(frame.f_code is _step() for frame, _ in walk_stack(sys._getframe())) - beginning
     thread.stepping = min(thread.stepping, max(steps, 0))
     if not thread.stepping:
         thread.leave(OPTIMIZER, channels)
@@ -40,7 +46,7 @@ def _before(optimizer: Any) -> None:
     elif graphs.capture and graphs.capture.thread is thread:
         graphs.capture.optimizers[serial_of(optimizer)] = None
     elif not (thread.pretends or thread.inside == COMPILE):
-        if (_len_torch_dispatch_stack() or not thread.learns) and is_traced():
+        if (dispatch_modes() or not thread.learns) and is_traced():
             return
         for monitor in () if thread.learns else monitors:
             monitor.trains()
@@ -74,7 +80,7 @@ def _steps(probe: Probe, module: Any) -> None:
         if is_dynamo_compiling():
             return
         thread = local.thread
-        if thread.is_usual and not (thread.slot or _len_torch_dispatch_stack()):
+        if thread.is_usual and not (thread.slot or dispatch_modes()):
             thread.stepping, thread.slot = 1, _SLOT
             thread.word[_SLOT] = now = clock.monotonic()
             entered = Entered(now, thread.serial, OPTIMIZER)

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from trainstat.fold.events import Asked, Backward, BackwardEnded, Got
 from trainstat.integrations.torch.patching.dynamo import skip_frame
+from trainstat.integrations.torch.patching.private import dispatch_modes, in_jit_trace
 from trainstat.integrations.torch.patching.probe import EXHAUSTED, RAISED, After
 from trainstat.model.phases import BACKWARD, DATA
 from trainstat.runtime import clock, lulls, process, words
@@ -71,7 +71,7 @@ def differentiating(original: Any, closely: Any, finish: After) -> Callable[...,
                 (thread.is_usual and thread.has_stepped and thread.loss_is_root and not thread.slot)
                 and (kwargs["accumulate_grad"] and len(roots) == 1 and thread.key in thread.flops)
                 and (type(root := roots[0]) is Tensor and root.is_cpu and not root.ndim)
-                and not (thread.mark or _len_torch_dispatch_stack() or _get_tracing_state())
+                and not (thread.mark or dispatch_modes() or in_jit_trace())
             ):
                 loss = root.tolist()  # a float, at a third of the cost of `item`
         except Exception as error:  # noqa: BLE001 (a close look will say what is wrong)
