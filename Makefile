@@ -9,6 +9,8 @@ CONDA_ADD = micromamba $(if $(wildcard .tools/conda/conda-meta),install,create) 
 FLOORS = $(shell grep -oE '(click|googleapis|msgspec|numpy|nvidia|opentelemetry|prometheus|requests|rich|wrapt)[a-z-]*>=[0-9.]+' pyproject.toml | tr '>' =)
 # The tests that need only Python. Most wait on other processes, so more workers than cores pay.
 QUICK := -n 6 --dist worksteal -m "not full"
+# Makes a virtual environment anew, and installs in it what follows the call.
+fresh = $(PYTHON) -m venv --clear $(1) && $(1)/bin/pip install -q "pip>=25.1" && $(1)/bin/pip install -q
 
 .PHONY: demo test test-all test-core test-gpu test-lowest-torch test-newest-torch test-newest-jax test-collector lint bench soak generate tools
 
@@ -24,9 +26,7 @@ test-all: .venv/.dev tools  ## Run every test
 # `make test` on another interpreter, for example PYTHON=python3.13. With LOWEST=1, each
 # dependency is at the lowest version that pyproject.toml allows.
 test-core:
-	$(PYTHON) -m venv --clear .venv-core
-	.venv-core/bin/pip install -q "pip>=25.1"
-	.venv-core/bin/pip install -q -e . --group test $(if $(LOWEST),$(FLOORS))
+	$(call fresh,.venv-core) -e . --group test $(if $(LOWEST),$(FLOORS))
 	.venv-core/bin/pytest $(QUICK) $(ARGS)
 
 # The simulator's scenarios on real GPUs, of which most need three. It installs nothing: PYTHON must
@@ -36,23 +36,17 @@ test-gpu:
 
 # The unmodified programs that need only PyTorch, on its lowest declared version.
 test-lowest-torch:
-	$(PYTHON) -m venv --clear .venv-torch
-	.venv-torch/bin/pip install -q "pip>=25.1"
-	.venv-torch/bin/pip install -q -e . --group test "numpy<2" $(shell grep -oE 'torch>=[0-9.]+' pyproject.toml | tr '>' =)
+	$(call fresh,.venv-torch) -e . --group test "numpy<2" $(shell grep -oE 'torch>=[0-9.]+' pyproject.toml | tr '>' =)
 	.venv-torch/bin/pytest $(addprefix tests/integrations/,test_automatic.py test_unchanged.py torch/test_finder.py torch/test_losses.py torch/test_usual_steps.py) -k "core or not test_automatic" $(ARGS)
 
 # The integrations' tests, on the newest PyTorch that pip finds.
 test-newest-torch:
-	$(PYTHON) -m venv --clear .venv-torch
-	.venv-torch/bin/pip install -q "pip>=25.1"
-	.venv-torch/bin/pip install -q -e ".[demo,lightning,transformers]" --group test peft
+	$(call fresh,.venv-torch) -e ".[demo,lightning,transformers]" --group test peft
 	.venv-torch/bin/pytest -n 3 --dist worksteal tests/integrations --ignore tests/integrations/jax $(ARGS)
 
 # JAX's tests on its newest release, which needs a new Python, for example PYTHON=python3.13.
 test-newest-jax:
-	$(PYTHON) -m venv --clear .venv-jax
-	.venv-jax/bin/pip install -q "pip>=25.1"
-	.venv-jax/bin/pip install -q -e ".[jax]" --group test flax optax orbax-checkpoint
+	$(call fresh,.venv-jax) -e ".[jax]" --group test flax optax orbax-checkpoint
 	.venv-jax/bin/pytest -n 2 tests/integrations/jax -k "not dataloader" $(ARGS)
 
 # The first run builds an OpenTelemetry Collector, which takes a few minutes.
