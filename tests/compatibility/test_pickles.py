@@ -33,7 +33,7 @@ def test_registries(load):
     assert (collect(own).value("gc_cycles_total"), collect().samples) == (1, [])
 
 
-@pytest.mark.parametrize("load", ["0.2.0"], indirect=True)
+@pytest.mark.parametrize("load", ["0.2.0", "0.3.0"], indirect=True)
 def test_phases(load, clock):
     for phase in load("phases"):
         with phase:
