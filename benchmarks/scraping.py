@@ -1,7 +1,6 @@
 """A scrape over HTTP of a node with 64 live ranks."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -80,7 +79,7 @@ def scraper(port: int):
 
 
 def wait_for_ranks(port: int, count: int) -> None:
-    wait_for(lambda: len(scrape(port).states()) == count, timeout=120, interval=1)
+    wait_for(lambda: len(scrape(port).select("rank_info")) == count, timeout=120, interval=1)
 
 
 def rows(folder: Path) -> Iterator[Row]:
@@ -107,7 +106,6 @@ def rows(folder: Path) -> Iterator[Row]:
         stack.enter_context(background(our_node, churned))
         with background(come_and_go, churned):
             lingering = against_clean("The same while the last 128 of them linger")
-        time.sleep(LINGER / 2)
         wait_for_ranks(churned, RANKS)
         yield against_clean(f"A scrape after {PASSERS_BY:,} processes came and went", 1.2)
         yield lingering
