@@ -254,7 +254,22 @@ def gradients_of_integers_and_no_loss():
     gradient = jax.jit(jax.grad(lambda _, *given: mlp(*given), (0, 1, 3), allow_int=True))
     weights = mlp_weights()
     for _ in range(STEPS):
-        weights = descend(weights, gradient(1, weights, *labelled(B))[1])
+        gradients = gradient(1, weights, *labelled(B))
+        trainstat.start().flush()  # so that the device is asked while all of them are alive
+        weights = descend(weights, gradients[1])
+    return weights, of_mlp(B * STEPS, None)
+
+
+@kind
+def a_random_key_returned_last_and_no_loss():
+    @jax.jit
+    def step(weights, key, x, y):
+        return stepper(mlp)(weights, x, y)[0], jax.random.split(key)[0]
+
+    weights, key = mlp_weights(), jax.random.key(0)
+    for _ in range(STEPS):
+        weights, key = step(weights, key, *labelled(B))
+        trainstat.start().flush()
     return weights, of_mlp(B * STEPS, None)
 
 

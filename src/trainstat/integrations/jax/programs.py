@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from trainstat.integrations.jax import losses
 from trainstat.integrations.jax.flops import FAST_FLOAT32
-from trainstat.integrations.jax.values import Shape, Value, is_float, rows_of
+from trainstat.integrations.jax.values import Shape, Value, is_float, is_plain, rows_of
 from trainstat.integrations.jax.walk import Part, Walk
 
 Shapes = frozenset[tuple[Shape, int]]  # those that are alike are numbered
@@ -71,7 +71,8 @@ class Program(Struct, frozen=True):
         jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
         walk = Walk(jaxpr, Part.OUTSIDE, {shape for shape, _ in trained})
         made = {i: value for i, value in enumerate(walk.outputs) if value.made_by}
-        last = Output.at(out_tree, max(made)) if made else None
+        plain = [i for i in made if is_plain(jaxpr.outvars[i])]
+        last = Output.at(out_tree, plain[-1]) if plain else None
         if not (weights := _weights(walk, jaxpr, made.values())):
             program = cls(output=last, accumulates=walk.accumulates)
             if not walk.has_products or any(value.is_gradient for value in made.values()):

@@ -33,5 +33,13 @@ def rows_of(value: Value) -> int:
     return value.shape[0] * value.shards if value.shape else 0
 
 
+def is_plain(variable: Any) -> bool:
+    """Whether it can say when it is ready. A random key cannot, nor can an integer's gradient."""
+    kinds = jnp.number, jnp.bool_
+    return hasattr(variable.aval, "dtype") and any(
+        jnp.issubdtype(variable.aval.dtype, kind) for kind in kinds
+    )
+
+
 def is_float(variable: Any) -> bool:
     return hasattr(variable.aval, "dtype") and jnp.issubdtype(variable.aval.dtype, jnp.floating)
