@@ -22,10 +22,6 @@ from trainstat.tracking import threads
 from trainstat.tracking.threads import Thread, local
 
 IN_CUDA_GRAPH = "a CUDA graph hides its kernels"
-_LAYERS = (
-    *(nn.Linear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention),
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
 
 _counters: dict[Thread, Counter] = {}
 
@@ -78,10 +74,15 @@ def module_began(counter: Counter, model: Model, args: Args, kwargs: Kwargs) -> 
 
 def layer_began(module: Any, args: Args) -> None:
     """Where Dynamo gives up, products are known only from the autograd graph."""
-    if (watch := here.watch).in_compiled and watch.is_open and isinstance(module, _LAYERS):
+    if (watch := here.watch).in_compiled and watch.is_open and _multiplies(module):
         tensors = [*module.parameters(), *(x for x in args if isinstance(x, Tensor))]
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
             watch.cannot(f"a frozen {type(module).__name__} runs uncompiled in compiled code")
+
+
+def _multiplies(module: Any) -> bool:
+    kinds = nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention
+    return isinstance(module, kinds)
 
 
 @_counting
