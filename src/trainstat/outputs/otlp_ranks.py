@@ -120,6 +120,6 @@ class Follower(Worker):
         self._reporter, self._pusher = reporter, pusher
 
     def job(self) -> bool:
-        if snapshot := self._reporter.snapshot():
+        if self._reporter.ending is None and (snapshot := self._reporter.snapshot()):
             self._pusher.follow(snapshot)
         return True

@@ -35,11 +35,12 @@ def rows_of(value: Value) -> int:
 
 def is_plain(variable: Any) -> bool:
     """Whether it can say when it is ready. A random key cannot, nor can an integer's gradient."""
-    kinds = jnp.number, jnp.bool_
-    return hasattr(variable.aval, "dtype") and any(
-        jnp.issubdtype(variable.aval.dtype, kind) for kind in kinds
-    )
+    return _holds(variable, jnp.number) or _holds(variable, jnp.bool_)
 
 
 def is_float(variable: Any) -> bool:
-    return hasattr(variable.aval, "dtype") and jnp.issubdtype(variable.aval.dtype, jnp.floating)
+    return _holds(variable, jnp.floating)
+
+
+def _holds(variable: Any, kind: Any) -> bool:
+    return hasattr(variable.aval, "dtype") and jnp.issubdtype(variable.aval.dtype, kind)

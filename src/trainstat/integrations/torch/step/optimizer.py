@@ -31,7 +31,8 @@ def _step() -> object:
 
 def forget_raised(thread: Thread, *, beginning: bool = False) -> None:
     """No hook runs after a step that raises. So count the steps that are still on the stack."""
-    steps = sum(frame.f_code is _step() for frame, _ in walk_stack(sys._getframe())) - beginning
+    code = _step()
+    steps = sum(frame.f_code is code for frame, _ in walk_stack(sys._getframe())) - beginning
     thread.stepping = min(thread.stepping, max(steps, 0))
     if not thread.stepping:
         thread.leave(OPTIMIZER, channels)
